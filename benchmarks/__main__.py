@@ -1,0 +1,91 @@
+"""`python -m benchmarks [NAME...]` runs benchmarks and rewrites their sections of the page.
+
+A benchmark is a module with `run() -> list[Figure]`. Its docstring is a title and the method.
+"""
+
+import importlib
+import os
+import platform
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.harness import Figure
+
+PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+NAMES = [
+    "training_step",
+    "training_memory",
+    "quality",
+    "collection",
+    "samples",
+    "feeding",
+    "cold_feeding",
+    "int8",
+    "gather",
+    "scaling",
+    "probes",
+    "startup",
+]
+INTRODUCTION = """# Performance
+
+`make bench` regenerates this page, and `make bench ONLY=name` one section. Times drift between
+runs, so only figures within one table compare. Everything here ran on a CPU: **the CUDA path is
+unmeasured.**
+"""
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def _row(figure: Figure) -> str:
+    bounds = {"≥": figure.at_least, "≤": figure.at_most}
+    target = ", ".join(
+        f"{sign} {_number(bound)}" for sign, bound in bounds.items() if bound is not None
+    )
+    if not figure.met:
+        target += " (**missed**)"
+    measured = f"{_number(figure.value)} {figure.unit}".strip()
+    return f"| {figure.name} | {measured} | {target} |"
+
+
+def _machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    processor = found[1] if found else platform.processor()
+    return f"{os.cpu_count()} cores of {processor}, PyTorch {version('torch')}"
+
+
+def _section(name: str) -> str:
+    module = importlib.import_module(f"benchmarks.{name}")
+    title, _, method = (module.__doc__ or name).strip().partition("\n")
+    table = ["| | Measured | Target |", "|---|---|---|", *map(_row, module.run())]
+    parts = [f"## {title.rstrip('.')}", method.strip(), "\n".join(table)]
+    return "\n\n".join([*parts, f"`make bench ONLY={name}`, on {_machine()}.\n"])
+
+
+def _publish(name: str, section: str) -> None:
+    old = re.split(r"\n(?=## )", PAGE.read_text())[1:] if PAGE.exists() else []
+    sections = {known: text for text in old for known in NAMES if f"ONLY={known}`" in text}
+    sections[name] = section
+    PAGE.write_text("\n".join([INTRODUCTION, *(sections[n] for n in NAMES if n in sections)]))
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - set(NAMES):
+        sys.exit(f"No benchmark is called {unknown.pop()}. Choose from: {', '.join(NAMES)}.")
+    if len(names) == 1:
+        section = _section(names[0])
+        print(section)
+        _publish(names[0], section)
+        return
+    # A process each, so that one benchmark's threads and memory never weigh on the next.
+    for name in names:
+        subprocess.run([sys.executable, "-m", "benchmarks", name], check=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or NAMES)

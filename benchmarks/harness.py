@@ -1,0 +1,53 @@
+"""What the benchmarks share: timing, the form of a result, and real activations."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+CACHE = Path(__file__).parent.parent / ".bench"
+MODEL = "distilbert/distilgpt2"
+SITE = "transformer.h.2"
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One line of the performance page. `at_least` or `at_most` is its target, if it has one."""
+
+    name: str
+    value: float
+    unit: str = ""
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        too_low = self.at_least is not None and not self.value >= self.at_least
+        too_high = self.at_most is not None and not self.value <= self.at_most
+        return not (too_low or too_high)
+
+
+def median_seconds(
+    contenders: Mapping[str, Callable[[], object]], *, rounds: int = 5, warm_up: int = 1
+) -> dict[str, float]:
+    """Time the contenders in turns, so that the machine's drift falls on all of them alike."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(warm_up + rounds):
+        for name, work in contenders.items():
+            started = time.perf_counter()
+            work()
+            times[name].append(time.perf_counter() - started)
+    return {name: statistics.median(seconds[warm_up:]) for name, seconds in times.items()}
+
+
+def activations(model: str = MODEL, site: str = SITE, tokens: int = 512_000) -> Path:
+    """A store of `site` on Python's own prose, collected once and kept."""
+    import hookline as hl
+
+    folder = CACHE / f"{model.replace('/', '--')}-{site}-{tokens}"
+    try:
+        hl.open_store(folder)
+    except hl.HooklineError:
+        hl.collect_from(model, sites=[site], tokens=tokens, out=folder)
+    return folder

@@ -1,0 +1,56 @@
+"""Options and printing that several commands share."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hookline._console import is_first_rank, printable
+
+StorePath = Annotated[Path, typer.Argument(metavar="STORE", help="A store's folder.")]
+SaePath = Annotated[str, typer.Argument(metavar="SAE", help="An SAE's folder or hub name.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda, cuda:1... [default: the best present]")
+]
+Seed = Annotated[int, typer.Option(min=0, help="Seed of everything random.")]
+
+
+def print_text(text: str = "") -> None:
+    if is_first_rank():
+        print(printable(text, keep_newlines=True))
+
+
+def print_json(content: Mapping[str, Any]) -> None:
+    if is_first_rank():
+        print(json.dumps(_without_nan(content), default=str))
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no NaN or infinity: an undefined figure is null."""
+    if isinstance(value, Mapping):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
+    """Print aligned columns. Cells are shown as plain text, whatever they hold."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(show_header=bool(header), box=None, pad_edge=False)
+    for title in header:
+        table.add_column(Text(printable(title)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    if is_first_rank():
+        console = Console()
+        if not console.is_terminal:
+            console.width = 10_000
+        console.print(table)
