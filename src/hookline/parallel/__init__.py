@@ -1,0 +1,22 @@
+"""Joining a `torch.distributed` job, talking between its ranks, and data-parallel wrappers."""
+
+from hookline.parallel.communicator import Communicator
+from hookline.parallel.devices import choose_device
+from hookline.parallel.job import create_group_communicator, finalize, get_global_communicator, init
+from hookline.parallel.wrappers import (
+    DataParallelWithModelAttributes,
+    DistributedDataParallelWithModelAttributes,
+    unwrap,
+)
+
+__all__ = [
+    "Communicator",
+    "DataParallelWithModelAttributes",
+    "DistributedDataParallelWithModelAttributes",
+    "choose_device",
+    "create_group_communicator",
+    "finalize",
+    "get_global_communicator",
+    "init",
+    "unwrap",
+]

@@ -1,0 +1,232 @@
+"""A set of ranks, and the collective calls between them."""
+
+import os
+import pickle
+import socket
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hookline.errors import InputError, StateError
+
+Item = TypeVar("Item")
+
+MEMORY_TYPES = ("continuous", "chunked", "distributed")
+MEMORY_LOCATIONS = ("cpu", "cuda")
+_OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+
+
+class Communicator:
+    """Every rank must make the same collective calls in the same order. On one rank they are free.
+
+    Creating one over a process group is itself collective.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        # A weak reference lets `destroy_process_group` end the group's threads before Python exits.
+        self._group = None if group is None else weakref.ref(group)
+        self._rank = 0 if group is None else group.rank()
+        self._size = 1 if group is None else group.size()
+        self._failure: str | None = None
+        self._on_one_host = len(set(self.all_gather_object(_host()))) == 1
+
+    @classmethod
+    def alone(cls) -> "Communicator":
+        """This process by itself, whatever job it belongs to."""
+        return cls(None)
+
+    def __repr__(self) -> str:
+        return f"Communicator(rank={self._rank}, size={self._size})"
+
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        if self._group is None:
+            return None
+        group = self._group()
+        if group is None or not dist.is_initialized():
+            raise StateError(
+                "This communicator's job has ended. Finish all collective calls before "
+                "finalize() or destroy_process_group()."
+            )
+        return group
+
+    def get_rank(self) -> int:
+        return self._rank
+
+    def get_size(self) -> int:
+        return self._size
+
+    def support_type_location(self, memory_type: str, memory_location: str) -> bool:
+        """Whether these ranks can hold a `WholeMemoryTensor` of this type in this location."""
+        return self.why_unsupported(memory_type, memory_location) is None
+
+    def why_unsupported(self, memory_type: str, memory_location: str) -> str | None:
+        """The cause and the remedy where `support_type_location` says no, else None."""
+        if memory_type not in MEMORY_TYPES:
+            return f"There is no memory type {memory_type!r}. Choose from {MEMORY_TYPES}."
+        if memory_location not in MEMORY_LOCATIONS:
+            return f"There is no location {memory_location!r}. Choose from {MEMORY_LOCATIONS}."
+        if memory_location == "cuda" and not torch.cuda.is_available():
+            return "Location 'cuda' needs a CUDA device, and PyTorch finds none. Use 'cpu'."
+        if memory_type == "distributed" or self._size == 1:
+            return None
+        if memory_location == "cuda":
+            return (
+                f"Several ranks cannot share {memory_type!r} memory on GPUs. "
+                "Use the type 'distributed', or the location 'cpu'."
+            )
+        if not self._on_one_host:
+            return (
+                f"{memory_type!r} memory is shared within a host, and these ranks do not all see "
+                "the same shared memory. Use the type 'distributed'."
+            )
+        return None
+
+    def barrier(self) -> None:
+        self.all_reduce(torch.zeros(1))
+
+    def all_reduce(self, tensor: Tensor, op: Literal["sum", "max", "min"] = "sum") -> Tensor:
+        """Combine every rank's `tensor` in place, and return it."""
+        if op not in _OPERATIONS:
+            raise InputError(f"There is no reduction {op!r}. Choose from {tuple(_OPERATIONS)}.")
+        if self._size > 1:
+            staged = self._staged(tensor)
+            with self._talking() as group:
+                dist.all_reduce(staged, _OPERATIONS[op], group)
+            if staged.data_ptr() != tensor.data_ptr():
+                tensor.detach().copy_(staged)
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's rows, concatenated in rank order. Their numbers may differ."""
+        if self._size == 1:
+            return tensor
+        tensor = torch.atleast_1d(tensor)
+        counts = torch.zeros(self._size, dtype=torch.int64)
+        counts[self._rank] = len(tensor)
+        lengths = self.all_reduce(counts).tolist()
+        mine = self._staged(tensor)
+        if len(mine) < max(lengths):
+            mine = torch.cat([mine, mine.new_zeros(max(lengths) - len(mine), *mine.shape[1:])])
+        parts = [torch.empty_like(mine) for _ in lengths]
+        if mine.numel():
+            with self._talking() as group:
+                dist.all_gather([_bytes(part) for part in parts], _bytes(mine), group)
+        return torch.cat([part[:n] for part, n in zip(parts, lengths, strict=True)]).to(
+            tensor.device
+        )
+
+    def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send the next `sent[r]` rows to each rank r, and return `received[r]` rows from each."""
+        if self._size == 1:
+            return tensor
+        mine = self._staged(tensor)
+        theirs = mine.new_empty(sum(received), *mine.shape[1:])
+        row_bytes = mine.shape[1:].numel() * mine.element_size()
+        with self._talking() as group:
+            dist.all_to_all_single(
+                _bytes(theirs),
+                _bytes(mine),
+                [count * row_bytes for count in received],
+                [count * row_bytes for count in sent],
+                group,
+            )
+        return theirs.to(tensor.device)
+
+    def all_gather_object(self, obj: Item) -> list[Item]:
+        objects = [obj] * self._size
+        if self._size > 1:
+            with self._talking() as group:
+                dist.all_gather_object(objects, obj, group)
+        return objects
+
+    def broadcast_object(self, obj: Item, src: int = 0) -> Item:
+        """The `obj` of this communicator's rank `src`."""
+        objects = [obj]
+        if self._size > 1:
+            with self._talking() as group:
+                dist.broadcast_object_list(objects, group=group, group_src=src)
+        return objects[0]
+
+    @contextmanager
+    def agree(self) -> Iterator[None]:
+        """Raise on every rank if the block raises on any. It ends with a barrier.
+
+        Keep collective calls out of the block: a rank that has failed would never make them.
+        """
+        try:
+            yield
+        except Exception as error:
+            if self._failure is None:
+                self._raise_first(error)
+            raise
+        self._raise_first(None)
+
+    def _raise_first(self, mine: Exception | None) -> None:
+        """Raise the error of the lowest rank that has one, unless that is this rank."""
+        if self._size == 1:
+            return
+        vote = torch.tensor([self._size if mine is None else self._rank])
+        first = int(self.all_reduce(vote, "min"))
+        if first == self._size:
+            return
+        error = self.broadcast_object(None if mine is None else _portable(mine), src=first)
+        if error is not None and first != self._rank:
+            error.add_note(f"Raised on rank {first}.")
+            raise error
+
+    def _staged(self, tensor: Tensor) -> Tensor:
+        """`tensor`, contiguous and on a device that the group serves: NCCL alone serves no CPU."""
+        if f"{tensor.device.type}:" not in dist.get_backend_config(self.group):
+            tensor = tensor.to("cuda" if tensor.device.type == "cpu" else "cpu")
+        return tensor.detach().contiguous()
+
+    @contextmanager
+    def _talking(self) -> Iterator[dist.ProcessGroup | None]:
+        """After one failed call the ranks are out of step, so every later call fails at once."""
+        if self._failure is not None:
+            raise StateError(self._failure)
+        group = self.group
+        try:
+            yield group
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+            self._failure = (
+                f"Rank {self._rank} of {self._size} lost contact with another rank ({cause}). "
+                "Look in that rank's output for the cause, and start the job again. If the rank "
+                "was only slow, set HOOKLINE_TIMEOUT to more seconds."
+            )
+            raise StateError(self._failure) from error
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """Back ends refuse some dtypes, such as int16, and all of them carry bytes."""
+    if not tensor.numel():
+        return tensor.new_empty(0, dtype=torch.uint8)
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _portable(error: Exception) -> Exception:
+    """`error` if it survives the trip to another rank, else one that carries its words."""
+    with suppress(Exception):
+        if str(pickle.loads(pickle.dumps(error))) == str(error):
+            return error
+    return StateError(f"{type(error).__name__}: {error}")
+
+
+def _host() -> tuple[Any, ...]:
+    """Equal on ranks that can map each other's shared memory, which containers may not."""
+    try:
+        return (
+            Path("/proc/sys/kernel/random/boot_id").read_text(),
+            Path("/proc/self/ns/pid").stat().st_ino,
+            Path("/dev/shm").stat().st_dev,
+        )
+    except OSError:
+        return socket.gethostname(), os.getpid()
