@@ -1,6 +1,27 @@
 from .errors import HooklineError as HooklineError
 from .errors import HooklineWarning as HooklineWarning
-
+from .memory import WholeMemoryTensor as WholeMemoryTensor
+from .memory import create_wholememory_tensor as create_wholememory_tensor
+from .memory import (
+    create_wholememory_tensor_from_filelist as create_wholememory_tensor_from_filelist,
+)
+from .memory import destroy_wholememory_tensor as destroy_wholememory_tensor
+from .parallel import Communicator as Communicator
+from .parallel import DataParallelWithModelAttributes as DataParallelWithModelAttributes
+from .parallel import (
+    DistributedDataParallelWithModelAttributes as DistributedDataParallelWithModelAttributes,
+)
+from .parallel import create_group_communicator as create_group_communicator
+from .parallel import finalize as finalize
+from .parallel import get_global_communicator as get_global_communicator
+from .parallel import init as init
 from .sae import SparseAutoencoder as SparseAutoencoder
 from .sae import SparseAutoencoderConfig as SparseAutoencoderConfig
+
 __version__: str
+from .store import CollectedDataset as CollectedDataset
+from .store import Store as Store
+from .store import StoreWriter as StoreWriter
+from .store import convert_store as convert_store
+from .store import describe as describe
+from .store import open_store as open_store

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import pydantic
 import xxhash
 
-from hookline.errors import DamagedFileError, HooklineError, InputError, WriteError
+from hookline.errors import DamagedFileError, HooklineError, InputError, StateError, WriteError
 
 PathLike = str | os.PathLike[str]
 Model = TypeVar("Model", bound=pydantic.BaseModel)
@@ -87,6 +87,26 @@ def claim_folder(folder: Path, what: str) -> None:
             f"{folder} already holds other files (such as {others[0]!r}), so {what} was not "
             "written there. Choose a new or empty folder."
         )
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the only writer of `folder`. The system releases the lock if the process dies."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / LOCK_NAME, thread_local=False)
+    with writing(folder):
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise StateError(
+                f"Another writer is using {folder}. Wait for it to finish, stop it, or choose "
+                "another folder."
+            ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def file_checksum(path: Path) -> str:

@@ -1,0 +1,194 @@
+"""pytorch_probing's format: one `.pt` file per batch, and `info.json`."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from hookline._files import atomic_path, summarise, write_atomically
+from hookline.errors import DamagedFileError, InputError
+from hookline.store.codecs import plan_columns
+from hookline.store.manifest import Manifest, Provenance, Shard
+from hookline.store.mapping import MOST_MAPPED_SHARDS, spans
+from hookline.store.trees import digest, is_texts, leaves, map_leaves
+
+INFO = "info.json"
+OUTPUTS = "intercepted_outputs"
+EXTRAS = ("target", "prediction", "input")
+_REMEDY = "Restore the folder from a copy, or collect it again."
+
+
+class Info(BaseModel):
+    dataset_name: str
+    n_chunk: NonNegativeInt
+    n_sample: NonNegativeInt
+    has_input: bool
+    has_target: bool
+    has_prediction: bool
+    module_name: str
+
+
+def is_chunk_folder(root: Path) -> bool:
+    return (root / INFO).exists() or (root / "0.pt").exists()
+
+
+def write_chunk(root: Path, number: int, parts: Mapping[str, Any]) -> None:
+    # Through a Python file, which reports a full disk as an OSError.
+    with atomic_path(root / f"{number}.pt") as temporary, temporary.open("wb") as file:
+        torch.save({**parts, "index": number}, file)
+
+
+def write_info(root: Path, info: Info) -> None:
+    write_atomically(root / INFO, info.model_dump_json().encode())
+
+
+def _read_info(path: Path) -> Info:
+    try:
+        return Info.model_validate(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        problem = "is missing, so the collection did not finish"
+    except ValidationError as error:
+        problem = f"is inconsistent ({summarise(error)})"
+    except (OSError, ValueError) as error:
+        problem = f"cannot be read ({error})"
+    raise DamagedFileError(f"{path} {problem}. {_REMEDY}")
+
+
+class Chunks:
+    """A folder of chunks, each mapped into memory once. Chunks may be of any sizes."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.info = root, _read_info(root / INFO)
+        self.parts = [OUTPUTS, *(part for part in EXTRAS if getattr(self.info, f"has_{part}"))]
+        self.load = lru_cache(MOST_MAPPED_SHARDS)(self._load)
+        counts = [self._count(number) for number in range(self.info.n_chunk)]
+        self.starts = np.cumsum([0, *counts], dtype=np.int64)
+        if self.starts[-1] != self.info.n_sample:
+            raise DamagedFileError(
+                f"{root / INFO} promises {self.info.n_sample:,} samples, but the chunks hold "
+                f"{self.starts[-1]:,} on their first axis. {_REMEDY}"
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Chunks, (self.root,)
+
+    def path(self, number: int) -> Path:
+        return self.root / f"{number}.pt"
+
+    def _load(self, number: int) -> dict[str, Any]:
+        try:
+            chunk = torch.load(self.path(number), "cpu", weights_only=True, mmap=True)
+            return {part: map_leaves(chunk[part], _detached) for part in self.parts}
+        except Exception as error:  # A damaged archive fails in many ways.
+            raise DamagedFileError(
+                f"Cannot read {self.path(number)} as a chunk of plain tensors "
+                f"({type(error).__name__}: {str(error).partition('.')[0]}). {_REMEDY}"
+            ) from error
+
+    def _count(self, number: int) -> int:
+        found = leaves(self.load(number)).items()
+        counts = {name[1:]: len(leaf) for name, leaf in found if has_samples(leaf)}
+        if len(set(counts.values())) != 1:
+            raise InputError(
+                f"The tensors in {self.path(number)} do not all have one sample per row of their "
+                f"first axis: their lengths are {counts}. Collect just the ones that do."
+            )
+        return next(iter(counts.values()))
+
+    def columns(self, number: int) -> dict[str, Any]:
+        """A chunk's leaves, under the names that they have as a store's columns."""
+        chunk = self.load(number)
+        found = leaves({**chunk[OUTPUTS], **{part: chunk[part] for part in self.parts[1:]}})
+        return {name[1:]: leaf for name, leaf in found.items() if has_samples(leaf)}
+
+    def manifest(self) -> Manifest:
+        """The folder described as a store."""
+        if not self.info.n_sample:
+            raise InputError(f"{self.root} holds no samples. Collect it again from some data.")
+        first, shards = self.columns(0), []
+        for number, rows in enumerate(np.diff(self.starts).tolist()):
+            columns = self.columns(number)
+            if not _kinds(columns) or _kinds(columns) != _kinds(first):
+                raise InputError(
+                    f"{self.path(number)} holds strings, or rows of other shapes or dtypes than "
+                    "the first chunk's, so the folder has no columns. CollectedDataset reads it."
+                )
+            hashed = digest({name: leaf[:1] for name, leaf in columns.items()}, number)
+            unknown = [""] * len(first)
+            shards.append(
+                Shard(start=number, stop=number + 1, rows=rows, checksums=unknown, digest=hashed)
+            )
+        chunk = self.load(0)
+        trees = {part: map_leaves(chunk[part], _column_name, part) for part in self.parts[1:]}
+        trees[OUTPUTS] = {s: map_leaves(v, _column_name, s) for s, v in chunk[OUTPUTS].items()}
+        sites = [name[1:] for name in leaves(chunk[OUTPUTS])]
+        return Manifest(
+            complete=True,
+            provenance=Provenance(model=self.info.module_name, data=self.info.dataset_name),
+            columns=plan_columns(first, sites, None),
+            trees=trees,
+            rows=self.info.n_sample,
+            shards=shards,
+        )
+
+    def verify(self) -> None:
+        """The format has no checksums of its own, but each file is a zip archive that has."""
+        paths = map(self.path, range(self.info.n_chunk))
+        if damaged := [str(path) for path in paths if not _intact(path)]:
+            raise DamagedFileError(f"These chunks are damaged: {', '.join(damaged)}. {_REMEDY}")
+
+
+class ChunkRows:
+    """One column of a folder of chunks, as bytes."""
+
+    def __init__(self, chunks: Chunks, name: str) -> None:
+        self._chunks, self._name = chunks, name
+        self.files = [chunks.path(int(number)) for number in np.flatnonzero(np.diff(chunks.starts))]
+
+    def _bytes(self, number: int, rows: slice | torch.Tensor) -> torch.Tensor:
+        chosen = self._chunks.columns(number)[self._name][rows]
+        copy = torch.empty(len(chosen), chosen.shape[1:].numel(), dtype=chosen.dtype)
+        return copy.copy_(chosen.reshape(copy.shape)).view(torch.uint8)
+
+    def read(self, start: int, stop: int, out: torch.Tensor) -> None:
+        for number, within, target in spans(self._chunks.starts, start, stop):
+            out[target] = self._bytes(number, within)
+
+    def gather(self, indices: np.ndarray, out: torch.Tensor) -> None:
+        numbers = np.searchsorted(self._chunks.starts, indices, side="right") - 1
+        for number in np.unique(numbers).tolist():
+            places = np.flatnonzero(numbers == number)
+            within = torch.from_numpy(indices[places] - self._chunks.starts[number])
+            out[places] = self._bytes(number, within)
+
+
+def has_samples(leaf: Any) -> bool:
+    return is_texts(leaf) or (isinstance(leaf, torch.Tensor) and leaf.ndim > 0)
+
+
+def _detached(_: str, leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
+
+
+def _column_name(name: str, leaf: Any) -> str | None:
+    return name if has_samples(leaf) else None
+
+
+def _kinds(columns: Mapping[str, Any]) -> dict[str, Any] | None:
+    if any(is_texts(leaf) for leaf in columns.values()):
+        return None
+    return {name: (leaf.dtype, leaf.shape[1:]) for name, leaf in columns.items()}
+
+
+def _intact(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, zipfile.BadZipFile):
+        return False

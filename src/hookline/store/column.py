@@ -1,0 +1,142 @@
+"""`Column`: one array of a store."""
+
+import math
+import operator
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import torch
+
+from hookline.errors import InputError
+from hookline.store.codecs import Codec
+from hookline.store.manifest import ColumnSpec
+from hookline.store.statistics import Statistics
+
+if TYPE_CHECKING:
+    from hookline.memory import WholeMemoryTensor
+    from hookline.parallel import Communicator
+
+Indices = torch.Tensor | np.ndarray | Sequence[int]
+
+
+class RawRows(Protocol):
+    """Where a column's bytes come from. `out` is (n, row_bytes), and rows are in range."""
+
+    files: list[Path]
+
+    def read(self, start: int, stop: int, out: torch.Tensor) -> None: ...
+
+    def gather(self, indices: np.ndarray, out: torch.Tensor) -> None: ...
+
+
+class Column:
+    """Indexes like a tensor, along its rows. What it returns is a copy, and yours to change."""
+
+    def __init__(
+        self, spec: ColumnSpec, raw: RawRows, starts: np.ndarray, statistics: Statistics | None
+    ) -> None:
+        self._raw, self._codec = raw, Codec(spec)
+        self.name, self.row_bytes, self.files = spec.name, spec.row_bytes, raw.files
+        self.starts, self.statistics = starts, statistics
+        self.shape = torch.Size([int(starts[-1]), *spec.shape])
+        self.dtype, self.stored_dtype = self._codec.dtype, spec.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"Column({self.name!r}, shape={tuple(self.shape)}, dtype={self.stored_dtype})"
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.row_bytes
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        if isinstance(index, tuple):
+            rows = self[index[0]]
+            keeps_axis = rows.ndim == len(self.shape)
+            return rows[(slice(None),) * keeps_axis + index[1:]]
+        if isinstance(index, slice):
+            start, stop, step = index.indices(len(self))
+            if step == 1:
+                return self.decode(self.read_raw(start, max(start, stop)))
+            return self.gather(np.arange(start, stop, step))
+        if isinstance(index, int | np.integer) or getattr(index, "ndim", None) == 0:
+            return self.gather([operator.index(index)])[0]
+        return self.gather(index)
+
+    def gather(self, indices: Indices) -> torch.Tensor:
+        """The rows at `indices`, in that order. Negative ones count from the end."""
+        return self.decode(self.gather_raw(indices))
+
+    def decode(self, raw: torch.Tensor) -> torch.Tensor:
+        """Rows from the (n, row_bytes) bytes that `gather_raw` and `read_raw` give."""
+        return self._codec.decode(raw)
+
+    def gather_raw(self, indices: Indices, out: torch.Tensor | None = None) -> torch.Tensor:
+        rows = row_numbers(indices, len(self))
+        out = self._buffer(len(rows), out)
+        if len(rows):
+            self._raw.gather(rows, out)
+        return out
+
+    def read_raw(self, start: int, stop: int, out: torch.Tensor | None = None) -> torch.Tensor:
+        if not 0 <= start <= stop <= len(self):
+            raise IndexError(f"Rows {start} to {stop} are not within the {len(self):,} rows.")
+        out = self._buffer(stop - start, out)
+        if start < stop:
+            self._raw.read(start, stop, out)
+        return out
+
+    def _buffer(self, rows: int, out: torch.Tensor | None) -> torch.Tensor:
+        shape = (rows, self.row_bytes)
+        if out is None:
+            return torch.empty(shape, dtype=torch.uint8)
+        if out.shape != shape or out.dtype != torch.uint8 or not out.is_contiguous():
+            raise InputError(f"out must be a contiguous uint8 tensor of shape {shape}.")
+        return out
+
+    def to_whole_memory(
+        self, comm: "Communicator", memory_type: str, location: str = "cpu"
+    ) -> "WholeMemoryTensor":
+        """Load the column straight from its shards, over all of `comm`'s ranks. Collective.
+
+        Rows are flattened. An int8 column arrives as its bytes: `decode` turns those into rows.
+        """
+        from hookline.memory import create_wholememory_tensor_from_filelist
+
+        if any(file.suffix != ".bin" for file in self.files):
+            raise InputError(
+                f"{self.files[0].parent} is a folder of .pt files, which are not raw shards. "
+                "Make a store of it first, with `hookline convert`."
+            )
+        as_bytes = self._codec.spec.calibration is not None or self.dtype == torch.bool
+        width = math.prod(self.shape[1:]) if len(self.shape) > 1 else 0
+        return create_wholememory_tensor_from_filelist(
+            comm,
+            memory_type,
+            location,
+            [str(file) for file in self.files],
+            torch.uint8 if as_bytes else self.dtype,
+            self.row_bytes if as_bytes else width,
+        )
+
+
+def row_numbers(indices: Indices, length: int) -> np.ndarray:
+    """Integer indices, or a mask over all rows, as int64 row numbers that are within range."""
+    rows = indices.cpu().numpy() if isinstance(indices, torch.Tensor) else np.asarray(indices)
+    if rows.dtype == bool and rows.shape == (length,):
+        return np.flatnonzero(rows)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise InputError(
+            f"Rows are chosen by a list of integers or a mask of {length:,} booleans, but these "
+            f"have dtype {rows.dtype} and shape {rows.shape}."
+        )
+    lowest, highest = (int(rows.min()), int(rows.max())) if rows.size else (0, -1)
+    if lowest < -length or highest >= length:
+        culprit = highest if highest >= length else lowest
+        raise IndexError(f"Row {culprit} is out of range: there are {length:,} rows.")
+    rows = rows.astype(np.int64, copy=False)
+    return np.where(rows < 0, rows + length, rows) if lowest < 0 else rows

@@ -1,0 +1,62 @@
+"""Rewriting a store in another dtype, or a folder of `.pt` chunks as a store."""
+
+from pathlib import Path
+
+import numpy as np
+
+from hookline._console import progress
+from hookline._files import PathLike, claim_folder
+from hookline.store import draft, sequences
+from hookline.store.codecs import CALIBRATION_ROWS, DTypeLike, plan_columns, storage_dtype
+from hookline.store.integrity import read_checked
+from hookline.store.manifest import MANIFEST, Manifest, read_manifest, sequences_path
+from hookline.store.reader import Store, as_store
+from hookline.store.shard import Piece, ShardWriter
+
+
+def convert_store(source: Store | PathLike, out: PathLike, dtype: DTypeLike = None) -> str:
+    """Write `source`'s rows, tokens and provenance to a new store, with its sites in `dtype`.
+
+    The source is verified first, so that damage is never given a fresh checksum.
+    """
+    store, root, encoding = as_store(source), Path(out), storage_dtype(dtype)
+    manifest = _plan(store, encoding)
+    # An interrupted run of this same conversion is the one thing that may be written over.
+    if not (root / MANIFEST).exists() or read_manifest(root) != manifest:
+        claim_folder(root, "the converted store")
+    store.verify()
+    with draft.hold(root):
+        draft.require_space(root, len(store) * sum(c.row_bytes for c in manifest.columns))
+        draft.begin(root, manifest)
+        with ShardWriter(root, manifest.columns) as shards:
+            _copy(store, shards)
+        draft.finish(root, labels=store.labels, items=store.items)
+    return str(out)
+
+
+def _plan(store: Store, dtype: str | None) -> Manifest:
+    spread = np.unique(np.linspace(0, len(store) - 1, CALIBRATION_ROWS).astype(np.int64))
+    rows = spread if dtype == "int8" else spread[:1]
+    sample = {name: store[name].gather(rows) for name in store.columns}
+    origin = {site: store[site].stored_dtype for site in store.sites}
+    options = {**store.provenance.options, "converted_from": origin}
+    return Manifest(
+        columns=plan_columns(sample, store.sites, dtype),
+        provenance=store.provenance.model_copy(update={"options": options}),
+        trees=store.manifest.trees,
+    )
+
+
+def _copy(store: Store, shards: ShardWriter) -> None:
+    start = 0
+    with progress("Converting rows", len(store)) as advance:
+        for number, shard in enumerate(store.manifest.shards):
+            columns = {name: store[name][start : start + shard.rows] for name in store.columns}
+            tokens = {}
+            if shard.sequences:
+                path = sequences_path(store.path, shard.start)
+                tokens = sequences.unpack(read_checked(path, shard.sequences.checksum))
+            left_out = store.manifest.left_out if number == 0 else {}
+            shards.put(Piece(number, shard.digest, columns, left_out, tokens))
+            start += shard.rows
+            advance(shard.rows)

@@ -1,0 +1,204 @@
+"""What a store's JSON files hold, and where its files lie. docs/store-format.md is the spec."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+from hookline._files import read_sealed, write_sealed
+from hookline.store.statistics import Statistics
+
+VERSION = 1
+MANIFEST = "manifest.json"
+ITEMS = "items.json"
+COLUMNS, RECORDS, SEQUENCES = "columns", "records", "sequences"
+REPAIR = (
+    "Restore the store from a copy, or run the command that collected it again: "
+    "that rebuilds just the damaged shards."
+)
+
+# These columns describe a row; every other one holds activations.
+BOOKKEEPING = ("document", "sequence", "position", "token", "target")
+
+ITEM_BYTES = {
+    **dict.fromkeys(["bool", "uint8", "int8"], 1),
+    **dict.fromkeys(["int16", "float16", "bfloat16"], 2),
+    **dict.fromkeys(["int32", "float32"], 4),
+    **dict.fromkeys(["int64", "float64"], 8),
+}
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Provenance(_Frozen):
+    """Where the rows came from. A collection resumes only if none of this has changed."""
+
+    model: str | None = None
+    revision: str | None = None
+    weights: str | None = None
+    kind: str | None = None
+    causal: bool = False
+    data: str | None = None
+    data_fingerprint: str | None = None
+    options: dict[str, Any] = {}
+
+
+class Calibration(_Frozen):
+    """What the int8 codec subtracts from each channel, and then divides it by."""
+
+    centre: list[float]
+    spread: list[Annotated[float, Field(gt=0)]]
+
+
+class ColumnSpec(_Frozen):
+    name: str
+    # One plain name, so that a manifest cannot point outside its store.
+    folder: str = Field(pattern=r"^[0-9][A-Za-z0-9._-]{0,99}$")
+    dtype: str
+    shape: tuple[PositiveInt, ...]
+    site: bool
+    calibration: Calibration | None = None
+
+    @property
+    def channels(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @property
+    def row_bytes(self) -> int:
+        scale_bytes = 4 if self.calibration else 0
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype] + scale_bytes
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.dtype not in ITEM_BYTES:
+            raise ValueError(f"unknown dtype {self.dtype!r}")
+        if self.calibration:
+            sizes = {len(self.calibration.centre), len(self.calibration.spread)}
+            if self.dtype != "int8" or sizes != {self.channels}:
+                raise ValueError(f"the calibration of {self.name!r} does not fit the column")
+        return self
+
+
+class SequenceFile(_Frozen):
+    """A shard's token sequences. Their ids all lie between `lowest` and `highest`."""
+
+    size: PositiveInt
+    checksum: str
+    lowest: NonNegativeInt
+    highest: NonNegativeInt
+
+
+class Shard(_Frozen):
+    """The rows of batches `start` to `stop`: one file in each column."""
+
+    start: NonNegativeInt
+    stop: PositiveInt
+    rows: NonNegativeInt
+    checksums: list[str]
+    # The sum of the batches' hashes, which is the same wherever the shards were cut.
+    digest: NonNegativeInt
+    sequences: SequenceFile | None = None
+
+
+class Record(_Frozen):
+    """Written last when a shard is committed: a shard without one does not exist."""
+
+    version: Literal[1] = 1
+    shard: Shard
+    statistics: dict[str, Statistics]
+    left_out: dict[str, int]
+
+
+class Manifest(_Frozen):
+    format: Literal["hookline-store"] = "hookline-store"
+    version: Literal[1] = 1
+    complete: bool = False
+    provenance: Provenance = Provenance()
+    columns: list[ColumnSpec] = Field(min_length=1)
+    # How columns nest back into a sample's target, prediction and input.
+    trees: dict[str, Any] = {}
+    labels: list[str] | None = None
+    items_checksum: str | None = None
+    rows: NonNegativeInt = 0
+    documents: NonNegativeInt | None = None
+    left_out: dict[str, int] = {}
+    statistics: dict[str, Statistics] = {}
+    shards: list[Shard] = []
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names, folders = {c.name for c in self.columns}, {c.folder for c in self.columns}
+        if min(len(names), len(folders)) < len(self.columns):
+            raise ValueError("two columns share a name or a folder")
+        if self.rows != sum(shard.rows for shard in self.shards):
+            raise ValueError("the shards' rows do not add up to the store's")
+        reached = 0
+        for shard in self.shards:
+            if len(shard.checksums) != len(self.columns):
+                raise ValueError(f"shard {shard.start} does not have one checksum per column")
+            if not reached <= shard.start < shard.stop or (self.complete and shard.start > reached):
+                raise ValueError(f"shard {shard.start} does not follow the one before it")
+            reached = shard.stop
+        return self
+
+    def with_records(self, records: list[Record]) -> "Manifest":
+        """This store, unfinished, holding exactly the shards of `records`."""
+        statistics: dict[str, Statistics] = {}
+        left_out: dict[str, int] = {}
+        for record in records:
+            for name, part in record.statistics.items():
+                statistics[name] = statistics[name] + part if name in statistics else part
+            for reason, count in record.left_out.items():
+                left_out[reason] = left_out.get(reason, 0) + count
+        shards = [record.shard for record in records]
+        rows = sum(shard.rows for shard in shards)
+        return self.changed(
+            complete=False, shards=shards, rows=rows, statistics=statistics, left_out=left_out
+        )
+
+    def changed(self, **fields: Any) -> "Manifest":
+        return Manifest(**{**dict(self), **fields})
+
+
+class ShardFile(NamedTuple):
+    path: Path
+    size: int
+    checksum: str
+
+
+def column_path(root: Path, column: ColumnSpec, start: int) -> Path:
+    return root / COLUMNS / column.folder / f"{start:010d}.bin"
+
+
+def sequences_path(root: Path, start: int) -> Path:
+    return root / SEQUENCES / f"{start:010d}.bin"
+
+
+def record_path(root: Path, start: int) -> Path:
+    return root / RECORDS / f"{start:010d}.json"
+
+
+def shard_files(root: Path, columns: list[ColumnSpec], shard: Shard) -> Iterator[ShardFile]:
+    for column, checksum in zip(columns, shard.checksums, strict=True):
+        size = shard.rows * column.row_bytes
+        yield ShardFile(column_path(root, column, shard.start), size, checksum)
+    if shard.sequences:
+        path = sequences_path(root, shard.start)
+        yield ShardFile(path, shard.sequences.size, shard.sequences.checksum)
+
+
+def read_manifest(root: Path) -> Manifest:
+    remedy = "Restore it from a copy of the store, or collect again into a new folder."
+    return read_sealed(root / MANIFEST, Manifest, version=VERSION, remedy=remedy)
+
+
+def write_manifest(root: Path, manifest: Manifest) -> None:
+    write_sealed(root / MANIFEST, manifest)
+
+
+def read_record(path: Path) -> Record:
+    return read_sealed(path, Record, version=VERSION, remedy=REPAIR)

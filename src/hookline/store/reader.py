@@ -1,0 +1,198 @@
+"""`Store`: a folder of activations, opened for reading."""
+
+import difflib
+import json
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from hookline._console import progress
+from hookline._files import PathLike
+from hookline.errors import DamagedFileError, InputError
+from hookline.store import sequences, splits
+from hookline.store.chunks import ChunkRows, Chunks, is_chunk_folder
+from hookline.store.column import Column, RawRows
+from hookline.store.integrity import content_problem, raise_problems, read_checked, size_problem
+from hookline.store.manifest import (
+    ITEMS,
+    MANIFEST,
+    RECORDS,
+    ColumnSpec,
+    Manifest,
+    Record,
+    ShardFile,
+    column_path,
+    read_manifest,
+    read_record,
+    sequences_path,
+    shard_files,
+)
+from hookline.store.mapping import ShardFiles
+from hookline.store.rows import Rows
+from hookline.store.shard import DIGEST_MODULUS
+
+
+class Store:
+    """Columns that share one row index. `open_store` makes one."""
+
+    def __init__(self, path: Path, manifest: Manifest, chunks: Chunks | None = None) -> None:
+        self.path, self.manifest, self._chunks = path, manifest, chunks
+        self.provenance, self.labels = manifest.provenance, manifest.labels
+        self.complete = manifest.complete
+        self.columns = [column.name for column in manifest.columns]
+        self.sites = [column.name for column in manifest.columns if column.site]
+        self._opened: dict[str, Column] = {}
+
+    def __len__(self) -> int:
+        return self.manifest.rows
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.columns
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.path)!r}, rows={len(self):,}, columns={self.columns})"
+
+    def __getitem__(self, name: str) -> Column:
+        if name not in self:
+            close = difflib.get_close_matches(str(name), self.columns, n=1)
+            raise NoSuchColumnError(
+                f"{self.path} has no column {name!r}. "
+                + (f"Did you mean {close[0]!r}? " if close else "")
+                + f"It has: {', '.join(self.columns)}."
+            )
+        if name not in self._opened:
+            self._opened[name] = self._open(self.manifest.columns[self.columns.index(name)])
+        return self._opened[name]
+
+    def _open(self, spec: ColumnSpec) -> Column:
+        shards = [shard for shard in self.manifest.shards if shard.rows]
+        starts = np.cumsum([0, *(shard.rows for shard in shards)], dtype=np.int64)
+        raw: RawRows
+        if self._chunks:
+            raw = ChunkRows(self._chunks, spec.name)
+        else:
+            files = [column_path(self.path, spec, shard.start) for shard in shards]
+            raw = ShardFiles(files, starts, spec.row_bytes)
+        return Column(spec, raw, starts, self.manifest.statistics.get(spec.name))
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the data that the rows came from. Converting a store keeps it."""
+        return f"{sum(shard.digest for shard in self.manifest.shards) % DIGEST_MODULUS:016x}"
+
+    @cached_property
+    def documents(self) -> int | None:
+        """How many documents have rows here, or None if the store has no `document` column."""
+        return self.manifest.documents if self.complete else splits.count_documents(self)
+
+    @cached_property
+    def items(self) -> list[str] | None:
+        """The image file of each document, in a store of images."""
+        checksum = self.manifest.items_checksum
+        return json.loads(read_checked(self.path / ITEMS, checksum)) if checksum else None
+
+    def choose_site(self, name: str | None) -> str:
+        """`name`, checked; or the store's only site."""
+        if name is not None:
+            return self[name].name
+        if len(self.sites) != 1:
+            raise InputError(
+                f"{self.path} has {len(self.sites)} sites. Choose one of: {', '.join(self.sites)}."
+            )
+        return self.sites[0]
+
+    def sequences(self, ids: Iterable[int]) -> list[torch.Tensor]:
+        """The whole token sequences with these values of the `sequence` column."""
+        wanted = [int(number) for number in ids]
+        rising = np.unique(np.array(wanted, np.int64))
+        found = {}
+        for shard in self.manifest.shards:
+            if file := shard.sequences:
+                low, high = np.searchsorted(rising, [file.lowest, file.highest + 1])
+                if low < high:
+                    content = read_checked(sequences_path(self.path, shard.start), file.checksum)
+                    held = sequences.unpack(content)
+                    found |= {n: held[n].clone() for n in rising[low:high].tolist() if n in held}
+        if missing := set(wanted) - set(found):
+            raise InputError(
+                f"{self.path} does not hold the tokens of sequence {min(missing)}. Only a store "
+                "collected from token ids keeps them, under the ids in its `sequence` column."
+            )
+        return [found[number] for number in wanted]
+
+    def split(self, holdout: float = 0.05, seed: int = 0) -> tuple[Rows, Rows]:
+        """The rows to train on, and about `holdout` of all rows from other documents."""
+        if not 0 <= holdout < 1:
+            raise InputError(f"holdout is {holdout}, and must be at least 0 and below 1.")
+        train, held_out = self.partition([1 - holdout, holdout], seed)
+        return train, held_out
+
+    def partition(self, fractions: Sequence[float], seed: int = 0) -> list[Rows]:
+        """Divide the rows by document; with too few of those, by sequence and then by row."""
+        return splits.partition(self, fractions, seed)
+
+    def _files(self) -> list[ShardFile]:
+        columns = self.manifest.columns
+        return [f for shard in self.manifest.shards for f in shard_files(self.path, columns, shard)]
+
+    def verify(self) -> None:
+        """Read every file, and raise one error that names all that fail their checksums."""
+        if self._chunks:
+            return self._chunks.verify()
+        files, problems = self._files(), []
+        with progress("Verifying files", len(files)) as advance:
+            for file in files:
+                problems.append(content_problem(file))
+                advance(1)
+        if checksum := self.manifest.items_checksum:
+            try:
+                read_checked(self.path / ITEMS, checksum)
+            except DamagedFileError:
+                problems.append(f"{self.path / ITEMS} is missing or does not match its checksum")
+        return raise_problems(problems)
+
+
+class NoSuchColumnError(InputError, KeyError):
+    __str__ = InputError.__str__
+
+
+def committed_records(root: Path) -> list[Record]:
+    return [read_record(path) for path in sorted((root / RECORDS).glob("*.json"))]
+
+
+def load_store(path: PathLike, *, unfinished: bool = False) -> Store:
+    """`open_store`, without looking at the shards."""
+    root = Path(path).absolute()
+    if not (root / MANIFEST).exists():
+        if is_chunk_folder(root):
+            chunks = Chunks(root)
+            return Store(root, chunks.manifest(), chunks)
+        raise InputError(
+            f"{root} is not a store: "
+            + (f"it has no {MANIFEST}" if root.is_dir() else "there is no such folder")
+            + ". Give the folder that `hookline collect` or a StoreWriter wrote."
+        )
+    manifest = read_manifest(root)
+    if manifest.complete:
+        return Store(root, manifest)
+    if not unfinished:
+        raise InputError(
+            f"{root} is an unfinished store. Run the command that began it again to finish it, or "
+            "read the rows that it has so far with open_store(path, unfinished=True)."
+        )
+    return Store(root, manifest.with_records(committed_records(root)))
+
+
+def open_store(path: PathLike, *, unfinished: bool = False) -> Store:
+    """Open a store, or a folder of `.pt` chunks, and check that its files have the right sizes."""
+    store = load_store(path, unfinished=unfinished)
+    if not store._chunks:
+        raise_problems(size_problem(file.path, file.size) for file in store._files())
+    return store
+
+
+def as_store(store: Store | PathLike) -> Store:
+    return store if isinstance(store, Store) else open_store(store)

@@ -1,0 +1,53 @@
+"""`Rows`: a subset of a store's rows that costs memory per run, not per row."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from hookline.errors import InputError
+from hookline.store.column import Indices, row_numbers
+
+
+class Rows:
+    """Rows `starts[i]` to `stops[i]` for each i, in rising order."""
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
+        starts, stops = np.asarray(starts, np.int64), np.asarray(stops, np.int64)
+        starts, stops = starts[starts < stops], stops[starts < stops]
+        gaps = starts[1:] != stops[:-1]
+        self.starts = np.concatenate([starts[:1], starts[1:][gaps]])
+        self.stops = np.concatenate([stops[:-1][gaps], stops[-1:]])
+        self._before = np.concatenate([[0], np.cumsum(self.stops - self.starts)])
+
+    @classmethod
+    def all(cls, length: int) -> "Rows":
+        return cls(np.array([0]), np.array([length]))
+
+    @classmethod
+    def of(cls, chosen: "Rows | Indices", length: int) -> "Rows":
+        """The subset of `length` rows that a mask, indices or a range picks."""
+        if isinstance(chosen, range) and chosen.step == 1 and chosen.start >= 0:
+            chosen = cls(np.array([chosen.start]), np.array([chosen.stop]))
+        if isinstance(chosen, Rows):
+            row_numbers(chosen.stops[-1:] - 1, length)
+            return chosen
+        rows = np.sort(row_numbers(chosen, length))
+        if len(repeats := rows[1:][rows[1:] == rows[:-1]]):
+            raise InputError(f"Row {repeats[0]} is chosen twice. A subset holds each row once.")
+        return cls(rows, rows + 1)
+
+    def __len__(self) -> int:
+        return int(self._before[-1])
+
+    def __repr__(self) -> str:
+        return f"Rows({len(self):,} rows in {len(self.starts):,} runs)"
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """The store's row numbers at these positions of the subset."""
+        runs = np.searchsorted(self._before, positions, side="right") - 1
+        return self.starts[runs] + (positions - self._before[runs])
+
+    def batches(self, size: int) -> Iterator[np.ndarray]:
+        """Every row number, in order, `size` at a time."""
+        for start in range(0, len(self), size):
+            yield self.take(np.arange(start, min(start + size, len(self))))
