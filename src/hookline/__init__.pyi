@@ -19,6 +19,23 @@ from .sae import SparseAutoencoder as SparseAutoencoder
 from .sae import SparseAutoencoderConfig as SparseAutoencoderConfig
 
 __version__: str
+from .hooks import CacheProxy as CacheProxy
+from .hooks import CompositeHookingContextFactory as CompositeHookingContextFactory
+from .hooks import EarlyStoppingException as EarlyStoppingException
+from .hooks import HookedModule as HookedModule
+from .hooks import HookingContext as HookingContext
+from .hooks import HookingContextFactory as HookingContextFactory
+from .hooks import HookingContextWithCache as HookingContextWithCache
+from .hooks import Interceptor as Interceptor
+from .hooks import MultiHookHandle as MultiHookHandle
+from .hooks import MultiHookManager as MultiHookManager
+from .hooks import ParallelModuleDict as ParallelModuleDict
+from .hooks import Prober as Prober
+from .hooks import capture as capture
+from .hooks import edit as edit
+from .hooks import list_sites as list_sites
+from .hooks import register_hook_to_module as register_hook_to_module
+from .hooks import resolve_submodule_path as resolve_submodule_path
 from .store import CollectedDataset as CollectedDataset
 from .store import Store as Store
 from .store import StoreWriter as StoreWriter
