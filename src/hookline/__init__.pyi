@@ -42,3 +42,7 @@ from .store import StoreWriter as StoreWriter
 from .store import convert_store as convert_store
 from .store import describe as describe
 from .store import open_store as open_store
+from .feed import JaxIterator as JaxIterator
+from .feed import LastBatchPolicy as LastBatchPolicy
+from .feed import Loader as Loader
+from .feed import PeekableJaxIterator as PeekableJaxIterator

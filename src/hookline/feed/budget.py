@@ -1,0 +1,66 @@
+"""Choosing an order, and the size of its window, from the memory that a loader may use."""
+
+import math
+
+from hookline._console import format_bytes
+from hookline.errors import InputError
+from hookline.feed.order import Strategy
+from hookline.feed.table import Table
+from hookline.feed.threads import BATCHES_AHEAD
+from hookline.memory import available_memory
+from hookline.parallel import Communicator
+
+DEFAULT_BUDGET = 2 << 30
+BLOCK_BYTES = 64 << 10
+# Ranks that cannot talk to each other may not go by their machines, which can differ.
+_EXACT_ON_ANY_MACHINE = 8 << 30
+
+
+def exact_limit(budget: int | None, world_size: int, comm: Communicator | None) -> int:
+    """The most bytes that are shuffled exactly. Every rank gets the same answer."""
+    if budget is not None:
+        return budget
+    if comm is not None:
+        return min(comm.all_gather_object(available_memory())) // 2
+    return available_memory() // 2 if world_size == 1 else _EXACT_ON_ANY_MACHINE
+
+
+def choose_strategy(table: Table, order: str, limit: int, budget: int, batch: int) -> Strategy:
+    """`batch` is the number of rows per step that `budget` has to serve."""
+    if order == "auto":
+        fits = table.is_resident or len(table.rows) * _row_bytes(table) <= limit
+        order = "exact" if fits else "blocked"
+    if order == "exact":
+        return Strategy("exact")
+    if table.is_resident:
+        raise InputError("The blocked order is for rows on disk. For a tensor, drop order=.")
+    per_step, besides = _costs(table, batch)
+    # A fifth is left for the readers' scratch space and the allocator's slack.
+    steps = (budget * 4 // 5 - besides) // per_step
+    if steps < 1:
+        needed = math.ceil((besides + per_step) * 5 / 4)
+        raise InputError(
+            f"A memory budget of {format_bytes(budget)} cannot hold batches of {batch:,} of these "
+            f"rows. Give memory_budget={needed:_} or, to mix well, far more; or use smaller batches."
+        )
+    widest = max(column.row_bytes for column in table.stored.values())
+    return Strategy("blocked", -(-BLOCK_BYTES // max(widest, 1)), steps)
+
+
+def memory_needed(table: Table, strategy: Strategy, batch: int) -> int:
+    if strategy.order != "blocked":
+        return len(table.rows) * _row_bytes(table) if strategy.order == "exact" else 0
+    per_step, besides = _costs(table, batch)
+    return min(strategy.window_steps, len(table.rows) // max(batch, 1)) * per_step + besides
+
+
+def _row_bytes(table: Table) -> int:
+    return sum(column.row_bytes for column in table.stored.values())
+
+
+def _costs(table: Table, batch: int) -> tuple[int, int]:
+    """Bytes for each step of the two windows, and for the batches that are on their way."""
+    stored = max(1, batch * _row_bytes(table))
+    decoded = batch * sum(column.decoded_bytes for column in table.stored.values())
+    # Two batches are with the consumer, and each window holds one spare row per slot.
+    return 2 * stored, (BATCHES_AHEAD + 2) * (stored + decoded) + 2 * stored

@@ -1,0 +1,258 @@
+"""The Loader: shuffled, resumable batches of rows."""
+
+import operator
+import warnings
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from hookline._console import format_bytes
+from hookline.errors import HooklineWarning, InputError, StateError
+from hookline.feed import budget, reading
+from hookline.feed.order import BlockedOrder, Strategy
+from hookline.feed.schedule import LastBatchPolicy, Schedule
+from hookline.feed.state import NextPass, State, read_state
+from hookline.feed.table import Data, Names, Resident, Table
+from hookline.parallel import Communicator, choose_device
+
+
+@dataclass
+class _Progress:
+    """How far the caller has come. `upcoming` is where this process believes the next pass starts."""
+
+    epoch: int
+    step: int
+    upcoming: tuple[int, int]
+
+
+class Loader(IterableDataset[Any]):
+    """Batches of rows from stores or tensors. Each `for` is one epoch, in a new order.
+
+    Args:
+        store: A store or its path, a list of those (read as one), a tensor, a
+            `WholeMemoryTensor`, or a dict of tensors.
+        columns: One name gives tensors and a list of names gives dicts. The default is the store's
+            only site.
+        batch_size: Rows per step on each rank.
+        dtype: Applies to floating columns; a value that would overflow it is an error.
+        last_batch_policy: "partial", "fill" (wrap round to the epoch's first rows) or "drop".
+        global_batch_size: Rows per step over all ranks, in place of `batch_size`. The ranks' batches
+            in turn, and the state, are then the same at any number of ranks.
+        subset: The rows to use: a part of `store.split()`, a mask, indices or a range.
+        order: "exact" is a full shuffle, for rows that fit in memory. "blocked" shuffles blocks of
+            rows and then a window of them. "auto" goes by size.
+        memory_budget: Bytes that this loader may hold; rows beyond it get the blocked order.
+        memory: The column's rows already in memory, from `Column.to_whole_memory`, or a dict of
+            name to those. They are read from there and decoded as the store would.
+        comm: Gives `rank` and `world_size`, and lets "auto" go by the smallest machine's memory.
+            With it, all ranks must build the loader together.
+    """
+
+    def __init__(
+        self,
+        store: Data,
+        columns: Names = None,
+        batch_size: int = 4096,
+        seed: int = 0,
+        shuffle: bool = True,
+        dtype: torch.dtype | None = None,
+        device: str | torch.device | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        last_batch_policy: LastBatchPolicy | str = "partial",
+        *,
+        global_batch_size: int | None = None,
+        subset: Any = None,
+        order: Literal["auto", "exact", "blocked"] = "auto",
+        memory_budget: int | None = None,
+        memory: Resident | Mapping[str, Resident] | None = None,
+        comm: Communicator | None = None,
+    ) -> None:
+        if comm is not None:
+            rank, world_size = comm.get_rank(), comm.get_size()
+        world_size, rank = _integer("world_size", world_size, 1), _integer("rank", rank, 0)
+        if rank >= world_size:
+            raise InputError(f"rank is {rank}. With world_size={world_size} it must be below that.")
+        if global_batch_size is None:
+            budgeted = _integer("batch_size", batch_size, 1)
+            batch = budgeted * world_size
+        else:
+            # As for one rank, so that the window, and with it the order, is the same on any number.
+            budgeted = batch = _integer("global_batch_size", global_batch_size, 1)
+        _check_choice("last_batch_policy", last_batch_policy, [p.value for p in LastBatchPolicy])
+        _check_choice("order", order, ["auto", "exact", "blocked"])
+        self._seed = _integer("seed", seed, None)
+        self._budget = (
+            None if memory_budget is None else _integer("memory_budget", memory_budget, 1)
+        )
+        self._device = None if device is None else choose_device(device)
+        self._table = Table(store, columns, subset, dtype, memory)
+        self._schedule = Schedule(
+            len(self._table.rows), batch, rank, world_size, LastBatchPolicy(last_batch_policy)
+        )
+        self._order_is_fixed = order != "auto"
+        self._strategy = Strategy("sequential")
+        if shuffle:
+            limit = budget.exact_limit(self._budget, world_size, comm)
+            allowed = budget.DEFAULT_BUDGET if self._budget is None else self._budget
+            self._strategy = budget.choose_strategy(self._table, order, limit, allowed, budgeted)
+        self._next_pass = NextPass()
+        self._move_to(0, 0)
+
+    @property
+    def batch_size(self) -> int:
+        """Rows in a full batch on this rank."""
+        return len(self._schedule.slots)
+
+    @property
+    def last_batch_policy(self) -> LastBatchPolicy:
+        return self._schedule.policy
+
+    @property
+    def order(self) -> str:
+        """The order in use: "exact", "blocked" or, without shuffling, "sequential"."""
+        return self._strategy.order
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way, or the next one once a loop has run to its end."""
+        return self._next_pass.get()[0] if self._workers_moved_on() else self._progress.epoch
+
+    def __len__(self) -> int:
+        """Batches in a whole epoch; the same on every rank."""
+        return self._schedule.steps
+
+    def __repr__(self) -> str:
+        return (
+            f"Loader({list(self._table.columns)}, {self._schedule.rows:,} rows, "
+            f"{len(self):,} batches of {self.batch_size:,}, {self.order} order)"
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next `for` run `epoch`. If a loaded state is within it, that place is kept."""
+        upcoming, step = self._next_pass.get()
+        self._move_to(_integer("epoch", epoch, 0), step if epoch == upcoming else 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values that resume after the last batch handed to the caller, on any rank."""
+        if self._workers_moved_on():
+            raise StateError(
+                "DataLoader workers read ahead of you, so the Loader cannot know which batches you "
+                "have had. Use num_workers=0 (the Loader has threads of its own), or call "
+                "set_epoch first to save the start of an epoch."
+            )
+        return self._state().model_dump()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next `for` give the rest of the saved epoch, in the saved order."""
+        saved = read_state(state, self._state(), same_order=self._order_is_fixed)
+        if saved.step > len(self):
+            raise InputError(
+                f"The loader state is at step {saved.step}, and an epoch has {len(self)} steps. "
+                "Give load_state_dict what Loader.state_dict returned."
+            )
+        strategy = Strategy(saved.order, saved.block_rows, saved.window_steps)
+        if self._budget is not None and not self._table.is_resident:
+            needed = budget.memory_needed(self._table, strategy, self.batch_size)
+            if needed > self._budget:
+                warnings.warn(
+                    f"The saved {saved.order} order is kept, and it needs {format_bytes(needed)}: "
+                    f"more than the memory budget of {format_bytes(self._budget)}.",
+                    HooklineWarning,
+                    stacklevel=2,
+                )
+        self._strategy = strategy
+        self._move_to(saved.epoch, saved.step)
+
+    def _state(self) -> State:
+        return State(
+            epoch=self._progress.epoch,
+            step=self._progress.step,
+            rows=self._schedule.rows,
+            stores=self._table.fingerprint,
+            subset=self._table.subset_fingerprint(),
+            seed=self._seed,
+            shuffle=self.order != "sequential",
+            global_batch_size=self._schedule.batch,
+            last_batch_policy=self._schedule.policy.value,
+            **asdict(self._strategy),
+        )
+
+    def _move_to(self, epoch: int, step: int) -> None:
+        self._next_pass.set(epoch, step)
+        self._progress = _Progress(epoch, step, upcoming=(epoch, step))
+
+    def _workers_moved_on(self) -> bool:
+        return get_worker_info() is not None or self._next_pass.get() != self._progress.upcoming
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        epoch, step = self._next_pass.claim(worker, workers)
+        self._progress = _Progress(epoch, step, upcoming=(epoch + 1, 0))
+        if self.order == "blocked":
+            # Each worker would hold and read every window, so the first one does it all.
+            steps = range(len(self) if worker else step, len(self))
+        else:
+            steps = range(step + worker, len(self), workers)
+        return self._hand_out(steps, self._progress, in_worker=info is not None)
+
+    def _hand_out(
+        self, steps: range, progress: _Progress, in_worker: bool
+    ) -> Generator[Any, None, None]:
+        if in_worker and (self._table.is_collective or self._uses_pinned_memory):
+            raise StateError(
+                "DataLoader workers can use neither a distributed tensor nor CUDA. "
+                "Use num_workers=0, or iterate over the Loader itself."
+            )
+        if steps:
+            with closing(self._read(progress.epoch, steps)) as batches:
+                for batch in batches:
+                    delivered = self._deliver(batch)
+                    progress.step += 1
+                    yield delivered
+        progress.epoch, progress.step = progress.epoch + 1, 0
+
+    def _deliver(self, batch: reading.Batch) -> Any:
+        if self._device is not None:
+            # In the consumer's thread, so that the copy is queued on its own CUDA stream.
+            queued = self._uses_pinned_memory
+            batch = {name: t.to(self._device, non_blocking=queued) for name, t in batch.items()}
+        return batch if self._table.as_dict else next(iter(batch.values()))
+
+    def _read(self, epoch: int, steps: range) -> Generator[reading.Batch, None, None]:
+        table, schedule = self._table, self._schedule
+        order = self._strategy.order_of(schedule.rows, schedule.batch, self._seed, epoch)
+        if isinstance(order, BlockedOrder) and not table.is_resident:
+            return reading.by_windows(table, schedule, order, steps, self._pin)
+        return reading.by_rows(table, schedule, order, steps, self._pin, self.order == "sequential")
+
+    @property
+    def _uses_pinned_memory(self) -> bool:
+        return self._device is not None and self._device.type == "cuda"
+
+    def _pin(self, batch: reading.Batch) -> reading.Batch:
+        if not self._uses_pinned_memory:
+            return batch
+        with torch.cuda.device(self._device):  # else this thread would open a context on GPU 0
+            return {name: t.pin_memory() if t.is_cpu else t for name, t in batch.items()}
+
+
+def _integer(name: str, value: Any, least: int | None) -> int:
+    try:
+        whole = isinstance(value, float) and value.is_integer()  # as in memory_budget=2e9
+        number = int(value) if whole else operator.index(value)
+    except TypeError:
+        raise InputError(f"{name} is {value!r}. Give an integer.") from None
+    if least is not None and number < least:
+        raise InputError(f"{name} is {number}. Give {least} or more.")
+    return number
+
+
+def _check_choice(name: str, value: Any, choices: list[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} is {value!r}. Choose from {', '.join(map(repr, choices))}.")
