@@ -1,0 +1,75 @@
+"""Which files a path, a folder or a glob means."""
+
+import glob
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from hookline.errors import HooklineWarning, InputError
+
+# What systems leave in folders, beside names that start with a dot.
+_LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
+
+
+def absolute(place: str) -> Path:
+    """Links stay as they are: a link's name tells the format, and its folder the label."""
+    return Path(os.path.abspath(os.path.expanduser(place)))  # noqa: PTH100, PTH111
+
+
+def is_glob(place: str) -> bool:
+    return any(sign in place for sign in "*?[")
+
+
+def find_files(places: Iterable[str], readable: Callable[[Path], bool], what: str) -> list[Path]:
+    """Each file once, in a fixed order. A folder gives its `readable` files, at any depth."""
+    places = list(places)
+    files: list[Path] = []
+    others: list[Path] = []
+    for path in (path for place in places for path in _matches(place)):
+        if not path.is_dir():
+            files.append(path)
+            continue
+        for file in _walk(path, frozenset()):
+            (files if readable(file) else others).append(file)
+    if not files:
+        held = f"only other files, such as {others[0].name!r}" if others else "it is empty"
+        raise InputError(f"There are no {what} in {', '.join(places)}: {held}. Check --data.")
+    if others := sorted(set(others) - set(files)):
+        warnings.warn(
+            f"Files that are not {what} by their extension were passed over: {len(others):,}, such "
+            f"as {others[0]}. To read them, name them with a glob.",
+            HooklineWarning,
+            stacklevel=2,
+        )
+    return list(dict.fromkeys(files))
+
+
+def _matches(place: str) -> list[Path]:
+    if place and os.path.exists(absolute(place)):  # noqa: PTH110 - Path's raises on long names
+        return [absolute(place)]
+    if not is_glob(place):
+        raise InputError(
+            f"The data {place[:200]!r} was not found. Give a file, a folder, a glob, or a hub "
+            "data set as owner/name."
+        )
+    pattern = os.path.expanduser(place)  # noqa: PTH111
+    if found := glob.glob(pattern, recursive=True):  # noqa: PTH207
+        return sorted(map(absolute, found))
+    raise InputError(f"No file matches {place!r}. Check the pattern and the current folder.")
+
+
+def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    if (real := folder.resolve()) in ancestors:  # A link back up would never end.
+        return
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error.strerror}. Make it readable.") from error
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name.casefold() in _LITTER:
+            continue
+        if entry.is_dir():
+            yield from _walk(entry, ancestors | {real})
+        else:
+            yield entry

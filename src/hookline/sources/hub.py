@@ -1,0 +1,124 @@
+"""Finding a model's files, by hub name or folder, and loading them without noise or remote code."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hookline._files import PathLike, file_checksum, json_checksum
+from hookline.errors import HooklineError, InputError
+
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep transformers off stderr. What matters among its remarks, we check ourselves."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    # Its own switch would also hide the hub's download bars, which are worth seeing.
+    bars, logging._tqdm_active = logging._tqdm_active, False
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        logging._tqdm_active = bars
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A hub name and its commit, or an absolute folder (`commit` is None)."""
+
+    name: str
+    commit: str | None
+
+    def revision(self) -> str:
+        """What changes when the model does: the commit, or a hash of the folder's weights."""
+        if self.commit:
+            return self.commit
+        folder = Path(self.name)
+        weights = sorted(file for pattern in _WEIGHT_FILES for file in folder.glob(pattern))
+        return json_checksum([file_checksum(file) for file in [folder / "config.json", *weights]])
+
+    def load(self, auto_class: str, what: str, **options: Any) -> Any:
+        """Call `from_pretrained` of the transformers class that is named."""
+        import transformers
+
+        try:
+            with quiet():
+                return getattr(transformers, auto_class).from_pretrained(
+                    self.name, revision=self.commit, trust_remote_code=False, **options
+                )
+        except (HooklineError, MemoryError):
+            raise
+        except Exception as error:  # Each file format's library has its own class of error.
+            if "trust_remote_code" in str(error):
+                raise InputError(
+                    f"{self.name} needs code from its own repository, which Hookline never runs. "
+                    "If you trust it, load the model yourself and pass it to hookline.collect."
+                ) from error
+            raise InputError(
+                f"Cannot load the {what} of {self.name}: {first_line(error)}. "
+                "Check that its files are complete, and that transformers is recent enough."
+            ) from error
+
+
+def locate(name_or_folder: PathLike, revision: str | None = None) -> Checkpoint:
+    name = os.fspath(name_or_folder)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's version raises on `~nobody`
+    if name and (path / "config.json").is_file():
+        return Checkpoint(str(path.resolve()), None)
+    if name and path.exists():
+        raise InputError(
+            f"{name} is not a model's folder: it has no config.json. "
+            "Give the folder that `save_pretrained` wrote, or a hub name."
+        )
+    return Checkpoint(name, _commit(name, revision))
+
+
+def _commit(name: str, revision: str | None) -> str:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        # The cache keeps a file in a folder that is named after its commit.
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    except errors.HFValidationError as error:
+        raise InputError(
+            f"The model {name!r} was not found: there is no such folder, and it is not a hub "
+            "name. Give a model's folder, or a name such as distilbert/distilgpt2."
+        ) from error
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"The model {name} is gated. Ask for access on its hub page, then run `hf auth login`."
+        ) from error
+    except (OSError, errors.EntryNotFoundError) as error:
+        at = f" at revision {revision}" if revision else ""
+        raise InputError(
+            f"The model {name!r}{at} was not found: there is no such folder, and the Hugging Face "
+            f"hub did not give its config.json ({first_line(error.__cause__ or error)}). Check "
+            "the spelling and your connection; for a private model, run `hf auth login`."
+        ) from error
+
+
+def load_tokenizer(name: PathLike, revision: str | None = None) -> Any:
+    """The tokenizer of a model, without its weights."""
+    return tokenizer_of(locate(name, revision))
+
+
+def tokenizer_of(checkpoint: Checkpoint) -> Any:
+    tokenizer = checkpoint.load("AutoTokenizer", "tokenizer")
+    # Given no vocabulary, transformers builds a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(
+            f"{checkpoint.name} has no tokenizer files. "
+            "Save the tokenizer beside the model, with `tokenizer.save_pretrained(folder)`."
+        )
+    return tokenizer

@@ -1,0 +1,155 @@
+"""CSV and TSV as spreadsheets and people save them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from hookline.errors import InputError
+from hookline.sources.decoding import read_lines
+from hookline.sources.labels import is_number
+from hookline.sources.records import RECORD_LIMIT, Columns, Record, find_column, too_large
+
+_DELIMITERS = ",\t;|"
+_SAMPLE = 1 << 20  # Characters from which the layout is worked out.
+_HEADER_WITHIN = 20  # Rows.
+
+
+@dataclass(frozen=True)
+class _Layout:
+    line: int  # The header's.
+    names: list[str]
+    dialect: dict[str, Any]
+
+
+def read_table(path: Path, columns: Columns, usual_delimiter: str = ",") -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
+    lines = (line.lstrip("\ufeff\x1a") for line in read_lines(path))
+    sample = _take(lines)
+    if not any(line.strip(_DELIMITERS + ' "\n') for line in sample):
+        return
+    layout = _find_layout(path, sample, columns, usual_delimiter)
+    body = _rows(path, chain(sample[layout.line - 1 :], lines), layout.dialect, layout.line)
+    next(body)
+    text = None
+    for line, cells in body:
+        where = f"{path}, line {line}"
+        if _names(cells) == layout.names:  # Joined files repeat their header.
+            continue
+        record = _record(cells, layout, where)
+        if text is None:
+            textual = [
+                name for name, cell in record.items() if name and not is_number(cell.strip())
+            ]
+            text = columns.choose_text(layout.names, textual, f"{path}, line {layout.line}")
+            label = [find_column(columns.label, layout.names, where)] if columns.label else []
+        yield where, {name: record[name] for name in [text, *label]}
+
+
+def _take(lines: Iterator[str]) -> list[str]:
+    sample, size = [], 0
+    for line in lines:
+        sample.append(line)
+        if (size := size + len(line)) > _SAMPLE:
+            break
+    return sample
+
+
+def _rows(
+    path: Path, lines: Iterable[str], dialect: dict[str, Any], first: int = 1
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with the line that it starts on."""
+    reader = csv.reader(lines, **dialect)
+    line = first
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = first + reader.line_num
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large(f"{path}, line {line}") from error
+        raise InputError(
+            f"{path}, line {line}: a quoted cell is not closed properly ({error}). End it with a "
+            'quote, and write a quote inside it as two: "".'
+        ) from error
+
+
+def _names(cells: list[str]) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _record(cells: list[str], layout: _Layout, where: str) -> dict[str, str]:
+    width = len(layout.names)
+    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+        raise InputError(
+            f"{where}: this row has {len(cells)} cells, and the header on line {layout.line} has "
+            f"{width}. Put quotes around a text that holds {layout.dialect['delimiter']!r} or a "
+            "line break, and remove rows that are not records."
+        )
+    return dict(zip(layout.names, cells, strict=False))
+
+
+def _find_layout(path: Path, sample: list[str], columns: Columns, usual: str) -> _Layout:
+    """Try each delimiter, and take the header that names the text and fits the rows below it."""
+    stated = re.fullmatch(r'"?sep=([^"])"?\s*', sample[0])  # Excel's hint.
+    delimiters = [stated[1]] if stated else dict.fromkeys(usual + _DELIMITERS)
+    candidates = []
+    for delimiter in delimiters:
+        dialect = {"delimiter": delimiter, "skipinitialspace": True}
+        rows = list(islice(_rows(path, sample, dialect), bool(stated), 5 * _HEADER_WITHIN))
+        for index, (line, cells) in enumerate(rows[:_HEADER_WITHIN]):
+            names = _names(cells)
+            widths = Counter(
+                min(len(row), max(len(_names(row)), len(names))) for _, row in rows[index + 1 :]
+            )
+            fits = not widths or widths.most_common(1)[0][0] == len(names)
+            named = any(map(columns.names_text, names))
+            # Below the first row of a single column, any word may be a text.
+            named = named and (index == 0 or len(names) > 1 or _is_heading(names[0], columns))
+            candidates.append(
+                ((named and fits, named, fits and len(names) > 1), line, names, delimiter)
+            )
+    if not candidates:
+        raise InputError(f"{path} has no header row. Add one that names the column 'text'.")
+    (_, named, _), line, names, delimiter = max(candidates, key=lambda candidate: candidate[0])
+    if not named and columns.text is None and (len(names) == 1 or any(map(is_number, names))):
+        raise InputError(
+            f"{path}, line {line}: {delimiter.join(names)[:60]!r} may not be a header. "
+            "If it is, choose with --text-column; if not, add one that names the column 'text'."
+        )
+    return _Layout(line, names, _dialect(path, sample[line - 1 :], delimiter))
+
+
+def _is_heading(name: str, columns: Columns) -> bool:
+    return columns.text is not None or name.casefold() == "text"
+
+
+def _dialect(path: Path, sample: list[str], delimiter: str) -> dict[str, Any]:
+    # A space after the delimiter belongs to the text, unless the header has one too.
+    spaced = f"{delimiter} " in sample[0]
+    dialect = {"delimiter": delimiter, "skipinitialspace": spaced, "strict": True}
+    tabs = {line.count("\t") for line in sample if line.strip()}
+    if delimiter == "\t" and len(tabs) == 1:
+        # Many TSV files quote nothing, and a quote there is just a character.
+        cells = (cell for line in sample for cell in line.rstrip("\n").split("\t"))
+        opened = [cell for cell in cells if cell.startswith('"')]
+        whole = all(re.fullmatch(r'"[^"]*(""[^"]*)*"', cell) for cell in opened)
+        if not whole and (tabs != {0} or not _parses(path, sample, dialect)):
+            return {**dialect, "quoting": csv.QUOTE_NONE}
+    return dialect
+
+
+def _parses(path: Path, sample: list[str], dialect: dict[str, Any]) -> bool:
+    try:
+        list(_rows(path, sample, dialect))
+    except InputError:
+        return False
+    return True
