@@ -1,0 +1,1 @@
+"""Evaluation, top examples, steering and the HTML report."""
