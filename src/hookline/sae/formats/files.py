@@ -1,0 +1,119 @@
+"""Weights on disk: a config file beside a safetensors file, which change together."""
+
+import filecmp
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import pydantic
+import safetensors.torch
+from torch import Tensor
+
+from hookline._files import TEMPORARY_SUFFIX, claim_folder, file_checksum, sync, writing
+from hookline.errors import DamagedFileError, InputError
+
+WEIGHTS = "weights.safetensors"
+"""The name is fixed, so no config can point outside its folder."""
+
+
+class Seal(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """What a config records of its weights file."""
+
+    bytes: int
+    checksum: str
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> Seal:
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    try:
+        safetensors.torch.save_file(plain, path)
+    except safetensors.SafetensorError as error:
+        if found := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+        raise
+    # safetensors makes files that only their owner can read, whatever the umask.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+    return Seal(bytes=path.stat().st_size, checksum=file_checksum(path))
+
+
+def read_tensors(path: Path, remedy: str, seal: Seal | None = None) -> dict[str, Tensor]:
+    try:
+        size = path.stat().st_size
+        if seal is not None and size != seal.bytes:
+            raise DamagedFileError(
+                f"{path} has {size:,} bytes where {seal.bytes:,} were written. {remedy}"
+            )
+        if seal is not None and file_checksum(path) != seal.checksum:
+            raise DamagedFileError(
+                f"{path} does not match its checksum: it was changed or replaced after it was "
+                f"written. {remedy}"
+            )
+        # Copied, because mapped weights would change or vanish with their file.
+        return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+    except OSError as error:
+        raise DamagedFileError(
+            f"Cannot read {path}: {error.strerror or error}. {remedy}"
+        ) from error
+    except safetensors.SafetensorError as error:
+        raise DamagedFileError(f"{path} is cut short or damaged ({error}). {remedy}") from error
+
+
+def check_shapes(
+    tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]], path: Path, remedy: str
+) -> None:
+    """Insist on exactly these tensors, in floating point."""
+    problems = [f"it lacks {name}" for name in shapes if name not in tensors]
+    for name, tensor in tensors.items():
+        if name not in shapes:
+            problems.append(f"it has a tensor {name} that Hookline has no place for")
+        elif tensor.shape != shapes[name]:
+            problems.append(f"{name} has shape {tuple(tensor.shape)}, not {shapes[name]}")
+        elif not tensor.is_floating_point() or tensor.itemsize < 2:
+            problems.append(f"{name} is {tensor.dtype}, not floating point of 16 bits or more")
+    if problems:
+        raise DamagedFileError(f"{path} is inconsistent: {'; '.join(problems[:3])}. {remedy}")
+
+
+@contextmanager
+def saving(
+    folder: Path, config: str, weights: str, what: str, *, overwrite: bool, owned: bool = False
+) -> Iterator[Path]:
+    """Yield a draft folder, whose two files then move to `folder`.
+
+    Unless the caller `owned` it, `folder` is new, empty, or holds such a pair already. Replacing
+    a different pair needs `overwrite`.
+    """
+    present = [name for name in (config, weights) if (folder / name).exists()]
+    if not present and not owned:
+        claim_folder(folder, what)
+    with _draft(folder) as draft:
+        yield draft
+        changed = [n for n in present if not filecmp.cmp(draft / n, folder / n, shallow=False)]
+        if changed and not overwrite:
+            raise InputError(
+                f"{folder} already holds a different {changed[0]}, so {what} was not written "
+                "there. Choose a new folder, or replace it with overwrite=True (--overwrite)."
+            )
+        for name in (weights, config):
+            sync(draft / name)
+        if changed:
+            # No crash may leave the old config describing the new weights.
+            (folder / config).unlink(missing_ok=True)
+        for name in (weights, config):
+            (draft / name).replace(folder / name)
+            sync(folder)
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    # Under torchrun every rank may save the same weights at once.
+    draft = folder / f"draft-{os.environ.get('RANK', '0')}{TEMPORARY_SUFFIX}"
+    try:
+        with writing(folder):
+            draft.mkdir(parents=True, exist_ok=True)
+            yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

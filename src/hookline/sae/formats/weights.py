@@ -1,0 +1,37 @@
+"""From named tensors to an autoencoder, with every shape checked first."""
+
+from collections.abc import Mapping
+from functools import reduce
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hookline.sae.architectures import architecture_named
+from hookline.sae.config import Provenance, SparseAutoencoderConfig
+from hookline.sae.formats.files import check_shapes
+from hookline.sae.model import SparseAutoencoder
+
+REMEDY = "Restore the SAE from a copy, download it again or train it again."
+
+
+def assemble(
+    config: SparseAutoencoderConfig,
+    weights: Mapping[str, Tensor],
+    path: Path,
+    provenance: Provenance | None = None,
+) -> SparseAutoencoder:
+    """The autoencoder with these weights, which have Hookline's names and came from `path`."""
+    components = () if config.n_components is None else (config.n_components,)
+    width, latents = config.n_input_features, config.n_learned_features
+    vectors = ["encoder.bias", *architecture_named(config.architecture).vector_names]
+    shapes = {
+        "tied_bias": (*components, width),
+        "encoder.weight": (*components, latents, width),
+        "decoder.weight": (*components, width, latents),
+        **dict.fromkeys(vectors, (*components, latents)),
+    }
+    check_shapes(weights, shapes, path, REMEDY)
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in weights.values()))
+    alike = {name: tensor.to(dtype) for name, tensor in weights.items()}
+    return SparseAutoencoder.from_weights(config, alike, provenance)
