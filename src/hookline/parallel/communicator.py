@@ -34,7 +34,8 @@ class Communicator:
         self._rank = 0 if group is None else group.rank()
         self._size = 1 if group is None else group.size()
         self._failure: str | None = None
-        self._on_one_host = len(set(self.all_gather_object(_host()))) == 1
+        self._process = os.getpid()
+        self._hosts = self.all_gather_object(_host())
 
     @classmethod
     def alone(cls) -> "Communicator":
@@ -62,6 +63,9 @@ class Communicator:
     def get_size(self) -> int:
         return self._size
 
+    def ranks_on_this_host(self) -> list[int]:
+        return [rank for rank, host in enumerate(self._hosts) if host == self._hosts[self._rank]]
+
     def support_type_location(self, memory_type: str, memory_location: str) -> bool:
         """Whether these ranks can hold a `WholeMemoryTensor` of this type in this location."""
         return self.why_unsupported(memory_type, memory_location) is None
@@ -81,7 +85,7 @@ class Communicator:
                 f"Several ranks cannot share {memory_type!r} memory on GPUs. "
                 "Use the type 'distributed', or the location 'cpu'."
             )
-        if not self._on_one_host:
+        if len(set(self._hosts)) > 1:
             return (
                 f"{memory_type!r} memory is shared within a host, and these ranks do not all see "
                 "the same shared memory. Use the type 'distributed'."
@@ -154,6 +158,16 @@ class Communicator:
                 dist.broadcast_object_list(objects, group=group, group_src=src)
         return objects[0]
 
+    def check_same(self, value: object, what: str) -> None:
+        """Raise on every rank unless all pass an equal `value`. `what` is a plural noun for it."""
+        first = self.broadcast_object(value)
+        with self.agree():
+            if value != first:
+                raise InputError(
+                    f"Ranks 0 and {self._rank} were given different {what}: {first!r:.300} and "
+                    f"{value!r:.300}. Pass the same on every rank."
+                )
+
     @contextmanager
     def agree(self) -> Iterator[None]:
         """Raise on every rank if the block raises on any. It ends with a barrier.
@@ -192,6 +206,11 @@ class Communicator:
         """After one failed call the ranks are out of step, so every later call fails at once."""
         if self._failure is not None:
             raise StateError(self._failure)
+        if os.getpid() != self._process:
+            raise StateError(
+                "A forked process, such as a DataLoader worker, cannot make collective calls. "
+                "Make them in the rank's own process (num_workers=0)."
+            )
         group = self.group
         try:
             yield group

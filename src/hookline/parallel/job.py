@@ -72,16 +72,10 @@ def create_group_communicator(group_size: int = -1, comm_stride: int = 1) -> Com
     """
     world = get_global_communicator()
     size = world.get_size()
-    requests = world.all_gather_object((size if group_size == -1 else group_size, comm_stride))
-    if len(set(requests)) > 1:
-        raise InputError(
-            f"The ranks ask for different (group_size, comm_stride): {requests}. "
-            "Pass the same on every rank."
-        )
-    members, stride = requests[0]
-    if not all(isinstance(n, int) and n > 0 for n in (members, stride)) or size % (
-        members * stride
-    ):
+    members, stride = size if group_size == -1 else group_size, comm_stride
+    world.check_same((members, stride), "group sizes or strides")
+    positive = all(isinstance(number, int) and number > 0 for number in (members, stride))
+    if not positive or size % (members * stride):
         raise InputError(
             f"{size} ranks do not split into groups of {members} with stride {stride}. "
             "Choose positive numbers whose product divides the number of ranks."
@@ -98,9 +92,16 @@ def create_group_communicator(group_size: int = -1, comm_stride: int = 1) -> Com
     return Communicator(mine)
 
 
+def ensure_process_group() -> None:
+    """PyTorch's DDP needs a process group even on one rank, where communicators do without."""
+    get_global_communicator()
+    if not dist.is_initialized():
+        _join(0, 1, _integer_variable("LOCAL_RANK", 0))
+
+
 def _join(rank: int, size: int, local_rank: int) -> None:
     global _joined_by_us
-    if not (0 <= rank < size and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()):
+    if size != 1 and not (0 <= rank < size and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()):
         raise InputError(
             f"This process belongs to a job of {size} ranks, but RANK, MASTER_ADDR and MASTER_PORT "
             "do not say where. Start it with torchrun, or unset WORLD_SIZE to run alone."
@@ -108,10 +109,12 @@ def _join(rank: int, size: int, local_rank: int) -> None:
     backend = "gloo"
     if torch.cuda.is_available() and dist.is_nccl_available():
         backend = "cpu:gloo,cuda:nccl"
-        if local_rank < torch.cuda.device_count():
+        if size > 1 and local_rank < torch.cuda.device_count():
             torch.cuda.set_device(local_rank)
+    store = dist.HashStore() if size == 1 else None
+    timeout = _timeout()
     try:
-        dist.init_process_group(backend, rank=rank, world_size=size, timeout=_timeout())
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     except RuntimeError as error:
         raise StateError(
             f"Rank {rank} of {size} could not join the job: {error} Check that every rank has "
