@@ -1,0 +1,283 @@
+"""Where each latent fires, from one streaming pass over a store."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+from numpy.lib.stride_tricks import sliding_window_view
+
+from hookline._console import progress
+from hookline._files import PathLike
+from hookline.errors import InputError
+from hookline.parallel import choose_device
+from hookline.sae import SparseAutoencoder
+from hookline.sae.kernels import Entries, kernels_for
+from hookline.store import Column, Store, as_store
+
+BINS = 40
+BEFORE, AFTER = 16, 8  # In text, the rows around an example whose activations are kept.
+_BATCH_NUMBERS = 1 << 25  # Rows times latents.
+_BATCH_ROWS = 8192
+_NO_TICKET = np.iinfo(np.uint64).max
+
+
+class Picks(NamedTuple):
+    """Some rows for each latent, the strongest first. A place without one has row -1."""
+
+    rows: ndarray  # (latents, places)
+    windows: ndarray  # (latents, places, window): the latent's activation on the rows around
+
+    @classmethod
+    def empty(cls, latents: int, places: int, window: int) -> "Picks":
+        return cls(np.full((latents, places), -1), np.zeros((latents, places, window), np.float32))
+
+    @property
+    def values(self) -> ndarray:
+        return _centre(self.windows)
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """What `find_examples` found. Arrays follow `latents`, except `density`, which covers all."""
+
+    store: Store
+    site: str
+    density: ndarray
+    """The share of rows on which each of the SAE's latents is above zero."""
+    latents: ndarray
+    histogram: ndarray
+    """(latents, BINS): bin i counts activations above zero in [i, i + 1) * `bin_width`."""
+    bin_width: ndarray
+    """The smallest power of two with which the bins hold the latent's largest activation."""
+    top: Picks
+    """The largest activations. Among equal ones, the earlier row comes first."""
+    spread: Picks
+    """One random row from each of several equal bands of the latent's bins."""
+
+
+def find_examples(
+    sae: SparseAutoencoder,
+    store: Store | PathLike,
+    site: str | None = None,
+    *,
+    latents: Iterable[int] | None = None,
+    top: int = 10,
+    spread: int = 6,
+    device: str | torch.device | None = None,
+) -> Examples:
+    """Search every row of the store for `latents` (by default all). Memory is per latent."""
+    store = as_store(store)
+    column = fitting_column(sae, store, site)
+    total = count_latents(sae)
+    chosen = choose_latents(range(total) if latents is None else latents, total)
+    if top < 1 or not 1 <= spread <= BINS:
+        raise InputError(f"top must be at least 1 and spread 1 to {BINS}, not {top} and {spread}.")
+    sae = _placed(sae, choose_device(device))
+    before, after = (BEFORE, AFTER) if "token" in store else (0, 0)
+    size = min(max(_BATCH_NUMBERS // total, 256), _BATCH_ROWS, len(store))
+    search = _Search(chosen, total, top, size, before, after)
+    with progress("Finding examples", len(store)) as advance:
+        for start in range(0, len(store), size):
+            stop = min(start + size, len(store))
+            # Batches overlap by a window, so that each holds all that its examples need.
+            first = max(start - before, 0)
+            rows, numbers, values = _encode(sae, column[first : stop + after])
+            search.add(rows + first, numbers, values, start, stop)
+            advance(stop - start)
+    bins = search.bins
+    density, widths = search.fired / len(store), np.ldexp(1.0, bins.exponents)
+    return Examples(
+        store, column.name, density, chosen, bins.counts, widths, search.top, bins.sample(spread)
+    )
+
+
+def fitting_column(sae: SparseAutoencoder, store: Store, site: str | None) -> Column:
+    """The column that `site` names; by default the SAE's own site, or the store's only one."""
+    if site is None and sae.provenance.site in store.sites:
+        site = sae.provenance.site
+    column = store[store.choose_site(site)]
+    sae.check_fits(column.shape[-1], store.provenance.model, column.name)
+    if column.shape[1:] != sae.tied_bias.shape:
+        raise InputError(
+            f"The rows of {column.name!r} have shape {tuple(column.shape[1:])}, and this SAE takes "
+            f"{tuple(sae.tied_bias.shape)}. Collect one row per token or patch, or pool them."
+        )
+    if not len(column):
+        raise InputError(f"{store.path} has no rows yet. Finish collecting it.")
+    return column
+
+
+def count_latents(sae: SparseAutoencoder) -> int:
+    """The latents of several components are numbered one component after another."""
+    return sae.encoder.weight.shape[:-1].numel()
+
+
+def choose_latents(latents: Iterable[int], total: int) -> ndarray:
+    """`latents`, checked and sorted, once each."""
+    chosen = []
+    for latent in latents:
+        if not isinstance(latent, int | np.integer):
+            latent = latent.item() if isinstance(latent, torch.Tensor) else latent
+        if not isinstance(latent, int | np.integer) or not 0 <= latent < total:
+            raise InputError(f"There is no latent {latent!r}. Choose from 0 to {total - 1}.")
+        chosen.append(latent)
+    if not chosen:
+        raise InputError(f"No latents were chosen. Choose some from 0 to {total - 1}.")
+    return np.unique(np.array(chosen, np.int64))
+
+
+def _placed(sae: SparseAutoencoder, device: torch.device) -> SparseAutoencoder:
+    """The SAE in float32 on `device`, without moving the caller's."""
+    if not all(weight.isfinite().all() for weight in sae.state_dict().values()):
+        raise InputError("This SAE has weights that are NaN or infinite. Train it again.")
+    if (sae.tied_bias.device, sae.tied_bias.dtype) == (device, torch.float32):
+        return sae
+    return copy.deepcopy(sae).to(device, torch.float32)
+
+
+@torch.no_grad()
+def _encode(sae: SparseAutoencoder, x: torch.Tensor) -> tuple[ndarray, ...]:
+    """The rows, latents and values of the activations above zero."""
+    config, x = sae.config, x.to(sae.tied_bias)
+    if config.architecture == "topk" and x.ndim == 2 and x.device.type == "cpu":
+        # Training's kernel selects as it multiplies, in half the time of the dense way.
+        weight, bias = (parameter.detach() for parameter in sae.encoder.parameters())
+        x = x - sae.tied_bias if config.subtract_bias else x
+        values, latents = kernels_for(x.device).top_k(x, weight, bias, config.k or 0)
+    else:
+        values = sae.encode(x).flatten(1)
+        latents = torch.arange(values.shape[1], device=x.device).expand_as(values)
+    return tuple(part.cpu().numpy() for part in Entries.where(values > 0, values, latents))
+
+
+class _Search:
+    """The running result. From `add` on, a latent is known by its index among the chosen."""
+
+    def __init__(
+        self, chosen: ndarray, total: int, top: int, size: int, before: int, after: int
+    ) -> None:
+        self.before, window = before, before + 1 + after
+        self.index = np.full(total, -1)
+        self.index[chosen] = np.arange(len(chosen))
+        self.fired = np.zeros(total, np.int64)
+        self.top = Picks.empty(len(chosen), top, window)
+        self.bins = _Bins(len(chosen), window)
+        # Zero except at a batch's entries. It is there to cut windows from, and never scanned.
+        self.sheet = np.zeros((len(chosen), size + window - 1), np.float32)
+        self.windows = sliding_window_view(self.sheet, window, axis=1)
+
+    def add(self, rows: ndarray, latents: ndarray, values: ndarray, start: int, stop: int) -> None:
+        """Take in the rows from `start` to `stop`. The other entries only fill their windows."""
+        if np.isinf(values).any():
+            row = rows[np.isinf(values)][0]
+            raise InputError(f"Row {row} overflows the SAE. Use the SAE trained on these rows.")
+        inside = (rows >= start) & (rows < stop)
+        self.fired += np.bincount(latents[inside], minlength=len(self.fired))
+        latents = self.index[latents]
+        chosen = latents >= 0
+        cells = latents[chosen], rows[chosen] - start + self.before
+        self.sheet[cells] = values[chosen]
+        rows, latents, values = (field[inside & chosen] for field in (rows, latents, values))
+
+        # Strictly larger, since a later row loses a tie.
+        new = values > self.top.values[:, -1][latents]
+        self._merge_top(latents[new], rows[new], values[new], start)
+        new = self.bins.count(latents, rows, values)
+        self.bins.offer(latents[new], rows[new], self.windows[latents[new], rows[new] - start])
+        self.sheet[cells] = 0
+
+    def _merge_top(self, latents: ndarray, rows: ndarray, values: ndarray, start: int) -> None:
+        touched, places = np.unique(latents), self.top.rows.shape[1]
+        held = len(touched) * places
+        latents = np.concatenate([touched.repeat(places), latents])
+        rows = np.concatenate([self.top.rows[touched].ravel(), rows])
+        values = np.concatenate([self.top.values[touched].ravel(), values])
+        order = np.lexsort((rows, -values, latents))
+        best = order[np.searchsorted(latents[order], touched)[:, None] + np.arange(places)]
+        windows = self.top.windows[touched]
+        old, new = best < held, best >= held
+        windows[old] = windows.reshape(held, windows.shape[2])[best[old]]
+        windows[new] = self.windows[latents[best[new]], rows[best[new]] - start]
+        self.top.rows[touched], self.top.windows[touched] = rows[best], windows
+
+
+class _Bins:
+    """Each latent's histogram, and from each bin the row with the lowest ticket.
+
+    A latent's range is not known until the end, so its bins double in width whenever it outgrows
+    them. Pairs of bins merge exactly, and the result is that of a pass that knew the range.
+    """
+
+    def __init__(self, latents: int, window: int) -> None:
+        self.peaks = np.full(latents, np.finfo(np.float32).tiny)
+        self.exponents = _exponents(self.peaks)
+        self.counts = np.zeros((latents, BINS), np.int64)
+        self.tickets = np.full((latents, BINS), _NO_TICKET, np.uint64)
+        self.picks = Picks.empty(latents, BINS, window)
+
+    def count(self, latents: ndarray, rows: ndarray, values: ndarray) -> ndarray:
+        """Count entries, and say which of them now hold their bin's lowest ticket."""
+        np.maximum.at(self.peaks, latents, values)
+        self._widen()
+        cells = self._cells(latents, values)
+        np.add.at(self.counts.ravel(), cells, 1)
+        return self._draw(cells, rows)
+
+    def offer(self, latents: ndarray, rows: ndarray, windows: ndarray) -> None:
+        cells = self._cells(latents, _centre(windows))
+        won = self._draw(cells, rows)
+        places = np.divmod(cells[won], BINS)
+        self.picks.rows[places], self.picks.windows[places] = rows[won], windows[won]
+
+    def _cells(self, latents: ndarray, values: ndarray) -> ndarray:
+        return latents * BINS + np.ldexp(values, -self.exponents[latents]).astype(np.int64)
+
+    def _draw(self, cells: ndarray, rows: ndarray) -> ndarray:
+        drawn = tickets(rows)
+        np.minimum.at(self.tickets.ravel(), cells, drawn)
+        return self.tickets.ravel()[cells] == drawn
+
+    def _widen(self) -> None:
+        needed = _exponents(self.peaks)
+        grown = np.flatnonzero(needed > self.exponents)
+        which, bins = np.nonzero(self.counts[grown])
+        latents = grown[which]
+        counts, rows, windows = (held[latents, bins] for held in (self.counts, *self.picks))
+        self.exponents = needed
+        self.counts[grown], self.tickets[grown] = 0, _NO_TICKET
+        self.picks.rows[grown], self.picks.windows[grown] = -1, 0
+        np.add.at(self.counts.ravel(), self._cells(latents, _centre(windows)), counts)
+        self.offer(latents, rows, windows)
+
+    def sample(self, bands: int) -> Picks:
+        """Divide each latent's bins, from its first used to its last, and draw from each band."""
+        used = self.counts > 0
+        first, stop = used.argmax(1)[:, None], BINS - used[:, ::-1].argmax(1)[:, None]
+        band_of = (np.arange(BINS) - first) * bands // (stop - first)
+        drawn = Picks.empty(len(used), bands, self.picks.windows.shape[2])
+        for place, band in enumerate(reversed(range(bands))):
+            held = np.where(band_of == band, self.tickets, _NO_TICKET)
+            latents = np.flatnonzero(held.min(1) != _NO_TICKET)
+            for target, source in zip(drawn, self.picks, strict=True):
+                target[latents, place] = source[latents, held.argmin(1)[latents]]
+        return drawn
+
+
+def tickets(rows: ndarray) -> ndarray:
+    """A fixed random order of rows, without ties: SplitMix64's one-to-one mixing."""
+    mixed = rows.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def _exponents(peaks: ndarray) -> ndarray:
+    return np.frexp(peaks.astype(np.float64) / BINS)[1]
+
+
+def _centre(windows: ndarray) -> ndarray:
+    return windows[..., BEFORE if windows.shape[-1] > 1 else 0]
