@@ -1,3 +1,4 @@
+from .analysis.frontier import compare_saes as compare_saes
 from .errors import HooklineError as HooklineError
 from .errors import HooklineWarning as HooklineWarning
 from .memory import WholeMemoryTensor as WholeMemoryTensor
@@ -17,8 +18,20 @@ from .parallel import get_global_communicator as get_global_communicator
 from .parallel import init as init
 from .sae import SparseAutoencoder as SparseAutoencoder
 from .sae import SparseAutoencoderConfig as SparseAutoencoderConfig
+from .training import choose_config as choose_config
+from .training import plan_sweep as plan_sweep
+from .training import train_sae as train_sae
+from .training import train_saes as train_saes
 
 __version__: str
+from .analysis import Evaluation as Evaluation
+from .analysis import evaluate as evaluate
+from .collection import collect as collect
+from .collection import collect_from as collect_from
+from .feed import JaxIterator as JaxIterator
+from .feed import LastBatchPolicy as LastBatchPolicy
+from .feed import Loader as Loader
+from .feed import PeekableJaxIterator as PeekableJaxIterator
 from .hooks import CacheProxy as CacheProxy
 from .hooks import CompositeHookingContextFactory as CompositeHookingContextFactory
 from .hooks import EarlyStoppingException as EarlyStoppingException
@@ -36,13 +49,10 @@ from .hooks import edit as edit
 from .hooks import list_sites as list_sites
 from .hooks import register_hook_to_module as register_hook_to_module
 from .hooks import resolve_submodule_path as resolve_submodule_path
+from .sources import load_model as load_model
 from .store import CollectedDataset as CollectedDataset
 from .store import Store as Store
 from .store import StoreWriter as StoreWriter
 from .store import convert_store as convert_store
 from .store import describe as describe
 from .store import open_store as open_store
-from .feed import JaxIterator as JaxIterator
-from .feed import LastBatchPolicy as LastBatchPolicy
-from .feed import Loader as Loader
-from .feed import PeekableJaxIterator as PeekableJaxIterator

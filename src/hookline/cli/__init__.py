@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from hookline._console import is_first_rank, printable, say, verbose
+from hookline.cli import collect, evaluate, info, sites, train
 from hookline.errors import HooklineError
 
 app = typer.Typer(
@@ -20,9 +21,14 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _commands() -> None:
-    pass
+app.command("sites")(sites.sites)
+app.command("train")(train.train)
+
+
+app.command("collect")(collect.collect)
+app.command("info")(info.info)
+app.command("verify")(info.verify)
+app.command("eval")(evaluate.evaluate)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

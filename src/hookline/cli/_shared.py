@@ -16,6 +16,14 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:1... [default: the best present]")
 ]
+Model = Annotated[str, typer.Option(help="A Hugging Face model's name or folder.")]
+Data = Annotated[
+    list[str] | None,
+    typer.Option(help="A file, folder, glob or hub data set. [default: Python's own prose]"),
+]
+TextColumn = Annotated[
+    str | None, typer.Option(help="The data's column of text. [default: the obvious one]")
+]
 Seed = Annotated[int, typer.Option(min=0, help="Seed of everything random.")]
 
 

@@ -81,7 +81,8 @@ class Store:
     @property
     def fingerprint(self) -> str:
         """A hash of the data that the rows came from. Converting a store keeps it."""
-        return f"{sum(shard.digest for shard in self.manifest.shards) % DIGEST_MODULUS:016x}"
+        total = len(self) + sum(shard.digest for shard in self.manifest.shards)
+        return f"{total % DIGEST_MODULUS:016x}"
 
     @cached_property
     def documents(self) -> int | None:

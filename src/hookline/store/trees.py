@@ -30,13 +30,25 @@ def leaves(tree: Any, name: str = "") -> dict[str, Any]:
     return found
 
 
+def map_tensors(tree: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """`tree` with each tensor changed. Tuples stay tuples, which a model may rely on."""
+    if isinstance(tree, torch.Tensor):
+        return change(tree)
+    if isinstance(tree, Mapping):
+        return {key: map_tensors(item, change) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [map_tensors(item, change) for item in tree]
+        return type(tree)._make(items) if hasattr(tree, "_make") else type(tree)(items)  # type: ignore[union-attr]
+    return tree
+
+
 def digest(tree: Any, seed: int = 0) -> int:
     """A 64-bit hash of the names, shapes, dtypes and values in `tree`."""
     hashed = xxhash.xxh3_64(seed=seed)
     for name, leaf in leaves(tree).items():
         if isinstance(leaf, np.ndarray):
             hashed.update(repr((name, leaf.shape, leaf.tolist())).encode())
-        elif isinstance(leaf, torch.Tensor):
+        elif isinstance(leaf, torch.Tensor) and not torch.nn.parameter.is_lazy(leaf):
             hashed.update(f"{name} {leaf.dtype} {list(leaf.shape)}".encode())
             if leaf.numel() and not leaf.is_meta:
                 values = leaf.detach().to_dense().cpu().flatten().contiguous()

@@ -1,0 +1,84 @@
+"""`hookline collect`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import hookline as hl
+from hookline._console import format_bytes
+from hookline.cli._shared import Data, Device, Json, Model, TextColumn, print_json, print_text
+from hookline.cli.info import left_out
+from hookline.defaults import MODEL
+
+
+def collect(
+    out: Annotated[Path, typer.Option(help="The store's folder. An unfinished one is resumed.")],
+    model: Model = MODEL,
+    data: Data = None,
+    site: Annotated[
+        list[str] | None,
+        typer.Option(help="A module's path or a glob; give several. [default: a middle block]"),
+    ] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, help="How many tokens or patches. [default: all]")
+    ] = None,
+    dtype: Annotated[str, typer.Option(help="Store as fp16, bf16, fp32 or int8.")] = "fp16",
+    pool: Annotated[
+        str | None, typer.Option(help="One row per document or image: mean, first or last.")
+    ] = None,
+    text_column: TextColumn = None,
+    label_column: Annotated[
+        str | None, typer.Option(help="The data's column of labels, stored as `target`.")
+    ] = None,
+    max_norm: Annotated[
+        float | None, typer.Option(help="Leave out, and count, rows with a larger norm.")
+    ] = None,
+    keep_first: Annotated[
+        bool, typer.Option("--keep-first", help="Keep each sequence's first position.")
+    ] = False,
+    keep_special: Annotated[
+        bool, typer.Option("--keep-special", help="Keep special tokens.")
+    ] = False,
+    context: Annotated[
+        int | None, typer.Option(min=1, help="Tokens per sequence. [default: 128]")
+    ] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Sequences or images per forward pass.")
+    ] = None,
+    batch_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Or tokens per pass. [default: suits the device]")
+    ] = None,
+    revision: Annotated[str | None, typer.Option(help="The model's branch or commit.")] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model's activations to a store, or resume or repair one."""
+    path = hl.collect_from(
+        model,
+        data,
+        out=out,
+        sites=site,
+        tokens=tokens,
+        dtype=dtype,
+        pool=pool,
+        max_norm=max_norm,
+        keep_first=keep_first,
+        keep_special=keep_special,
+        context=context,
+        batch_size=batch_size,
+        batch_tokens=batch_tokens,
+        text_column=text_column,
+        label_column=label_column,
+        revision=revision,
+        device=device,
+    )
+    facts = hl.describe(path)
+    if as_json:
+        print_json(facts)
+        return
+    print_text(
+        f"{path}: {facts['rows']:,} rows of {', '.join(facts['sites'])} from "
+        f"{facts['documents']:,} document(s), {format_bytes(facts['bytes'])}."
+    )
+    print_text(f"Left out: {left_out(facts)}.")

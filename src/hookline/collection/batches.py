@@ -1,0 +1,132 @@
+"""What a user's data loader yields, read as calls of the model."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hookline._console import say
+from hookline.errors import InputError
+from hookline.parallel import unwrap
+from hookline.sources import Batch
+from hookline.store.trees import is_texts, leaves, map_tensors
+
+_LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+class BatchReader:
+    """Turns tensors, `(x, y)` pairs and dicts into batches, numbering samples as they come."""
+
+    def __init__(self, model: nn.Module, *, mask_key: str, positions: bool) -> None:
+        parameters = inspect.signature(unwrap(model).forward).parameters.values()
+        self._names = {
+            p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        }
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._mask_key, self._positions = mask_key, positions
+        self._samples = 0
+        self._said: set[str] = set()
+
+    def read(self, item: Any) -> Batch:
+        # A copy: the loader may reuse its buffers, and the model may change its input in place.
+        x, y = _split_target(map_tensors(item, torch.clone))
+        named = x if isinstance(x, Mapping) else {}
+        count = _count_samples(x)
+        documents = torch.arange(self._samples, self._samples + count)
+        self._samples += count
+        args, kwargs = self._arguments(x)
+        mask = self._mask(named, count) if self._positions else None
+        tokens = named.get("input_ids") if self._positions else None
+        if not (isinstance(tokens, Tensor) and tokens.ndim == 2):
+            tokens = None
+        elif mask is None:
+            mask = torch.ones_like(tokens, dtype=torch.bool)
+        elif mask.shape != tokens.shape:
+            tokens = None
+        return Batch(
+            args=args,
+            kwargs=kwargs,
+            documents=documents,
+            mask=mask,
+            tokens=tokens,
+            sequences=None if tokens is None else documents,
+            targets=y,
+        )
+
+    def _arguments(self, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if isinstance(x, list | tuple):
+            return (tuple(x), {}) if len(self._names) > 1 or not self._names else ((x,), {})
+        if not isinstance(x, Mapping):
+            return (x,), {}
+        taken = {
+            key: value
+            for key, value in x.items()
+            if key in self._names or (self._takes_any and not is_texts(value))
+        }
+        rest = {key: value for key, value in x.items() if key != self._mask_key}
+        if set(taken) <= {self._mask_key}:
+            # The keys are not the model's own names, so there is one input: a tensor or the dict.
+            tensors = [value for value in rest.values() if not is_texts(value)]
+            if len(tensors) != 1:
+                return (x,), {}
+            return (tensors[0],), taken
+        if unused := [key for key in rest if key not in taken]:
+            self._say_once(f"The model takes no {', '.join(map(repr, unused))}: not passed to it.")
+        return (), taken
+
+    def _mask(self, named: Mapping[str, Any], count: int) -> Tensor | None:
+        mask = named.get(self._mask_key)
+        if mask is None:
+            if others := [key for key in named if "mask" in str(key).lower()]:
+                raise InputError(
+                    f"The batch has {others[0]!r} but no {self._mask_key!r}, so padding cannot be "
+                    f"told from real positions. Pass mask_key={others[0]!r} if it is 1 at real "
+                    f"positions; otherwise add an {self._mask_key!r} that is."
+                )
+            return None
+        mask = torch.as_tensor(mask)
+        if mask.ndim != 2 or len(mask) != count or not ((mask == 0) | (mask == 1)).all():
+            raise InputError(
+                f"{self._mask_key!r} must have shape (samples, positions), with 1 at real "
+                f"positions and 0 at padding. It has shape {tuple(mask.shape)} and values from "
+                f"{mask.min().item()} to {mask.max().item()}."
+            )
+        if "position_ids" in self._names - set(named) and not mask[:, 0].all():
+            self._say_once(
+                "Batches are padded on the left and have no position_ids. A model with absolute "
+                "positions, such as GPT-2, then counts the padding: add position_ids to avoid that."
+            )
+        return mask.bool()
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            say(message)
+
+
+def _split_target(item: Any) -> tuple[Any, Any]:
+    y = None
+    if isinstance(item, list | tuple):
+        if len(item) not in (1, 2):
+            raise InputError(
+                f"A batch has {len(item)} parts, and which of them are inputs is not known. Yield "
+                "(x, y), ((x1, x2), y), or a dict of the model's arguments and 'labels'."
+            )
+        item, y = item[0], item[1] if len(item) == 2 else None
+    elif isinstance(item, Mapping) and (keys := [key for key in _LABEL_KEYS if key in item]):
+        item = dict(item)
+        y = item.pop(keys[0])
+    return (torch.tensor(item) if isinstance(item, np.ndarray) else item), y
+
+
+def _count_samples(x: Any) -> int:
+    for leaf in leaves(x).values():
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            return len(leaf)
+    raise InputError(
+        f"A batch is a {type(x).__name__} with no tensor in it. Yield tensors, (x, y) pairs or "
+        "dicts of tensors, with samples on the first axis."
+    )

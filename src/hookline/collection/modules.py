@@ -1,0 +1,103 @@
+"""`collect`: any PyTorch module, over the user's own batches."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from hookline._files import PathLike
+from hookline.collection.batches import BatchReader
+from hookline.collection.job import Job, fill_store
+from hookline.collection.layout import Layout
+from hookline.collection.pt_folder import fill_pt_folder
+from hookline.collection.resume import Task
+from hookline.collection.runner import Runner, weights_fingerprint
+from hookline.errors import InputError
+from hookline.hooks import expand_sites
+from hookline.parallel import choose_device, get_global_communicator, unwrap
+from hookline.store.codecs import DTypeLike, storage_dtype
+from hookline.store.manifest import Provenance
+from hookline.store.trees import digest
+
+
+def collect(
+    module: nn.Module,
+    paths: str | Sequence[str],
+    dataloader: Iterable[Any],
+    save_path: PathLike | None = None,
+    dataset_name: str | None = None,
+    device_name: str | None = None,
+    save_input: bool = False,
+    save_target: bool = False,
+    save_prediction: bool = False,
+    *,
+    rows: str = "samples",
+    pool: str | None = None,
+    dtype: DTypeLike = None,
+    keep_first: bool = True,
+    max_norm: float | None = None,
+    mask_key: str = "attention_mask",
+    format: str = "store",
+) -> str:
+    """Store the activations at `paths` in `save_path/dataset_name`, and return that folder.
+
+    Batches are tensors, `(x, y)` pairs or dicts of the model's arguments. A row is one of the
+    "samples", one of the real "tokens" under the mask, or one of the "patches" of a channels-first
+    feature map; `pool` ("mean", "first" or "last") makes one row of each sample's real positions.
+    Values keep their dtype unless `dtype` is given. The same call again resumes an unfinished
+    store. `format="pt"` writes pytorch_probing's folder of chunks in place of a store.
+    """
+    sites = expand_sites(module, paths)
+    flags = {"target": save_target, "prediction": save_prediction, "input": save_input}
+    layout = Layout(rows, pool, keep_first, max_norm, tuple(part for part in flags if flags[part]))
+    encoding = storage_dtype(dtype)
+    if format not in ("store", "pt"):
+        raise InputError(f'format is {format!r}. Choose "store" or "pt".')
+    if format == "pt" and (layout.has_positions or encoding or max_norm):
+        raise InputError('format="pt" keeps whole samples as they are. Use format="store".')
+    if device_name is not None:
+        module.to(choose_device(device_name))
+    if dataset_name is None:
+        now = datetime.now().strftime("%Y-%m-%d-%H-%M-%S-%f")
+        dataset_name = get_global_communicator().broadcast_object(now)
+    root = Path(save_path or ".", dataset_name)
+
+    runner = Runner(module, sites, predict=save_prediction, whole=format == "pt")
+    reader = BatchReader(module, mask_key=mask_key, positions=layout.has_positions)
+    name, batches = type(unwrap(module)).__name__, _length(dataloader)
+    if format == "pt":
+        fill_pt_folder(root, runner, map(reader.read, dataloader), layout.extras, batches)
+    else:
+        options = {"sites": sites, "dtype": encoding, "mask_key": mask_key, **layout.options}
+        job = Job(
+            runner=runner,
+            layout=layout,
+            tasks=_tasks(dataloader, reader, layout),
+            provenance=Provenance(model=name, weights=weights_fingerprint(module), options=options),
+            dtype=encoding,
+            batches=batches,
+            labels=lambda: list(layout.labels) or None,
+        )
+        fill_store(root, job)
+    return os.path.join(save_path or ".", dataset_name)  # noqa: PTH118 (Path would drop a "./")
+
+
+def _tasks(dataloader: Iterable[Any], reader: BatchReader, layout: Layout) -> Iterator[Task]:
+    for number, item in enumerate(dataloader):
+        batch = reader.read(item)
+        layout.note_labels(batch)
+        content = (batch.args, batch.kwargs, batch.mask, batch.targets)
+        yield Task(number, digest(content, number), partial(replace, batch))
+
+
+def _length(dataloader: Any) -> int | None:
+    """A `DataLoader` always has `__len__`, and raises from it when its data set has none."""
+    try:
+        return len(dataloader)
+    except (TypeError, NotImplementedError):
+        return None

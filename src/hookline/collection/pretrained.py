@@ -1,0 +1,106 @@
+"""`collect_from`: a Hugging Face model, over text or images."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from hookline import sources
+from hookline._console import say
+from hookline._files import PathLike
+from hookline.collection.job import Job, fill_store
+from hookline.collection.layout import Layout
+from hookline.collection.resume import Task
+from hookline.collection.runner import Runner, weights_fingerprint
+from hookline.hooks import expand_sites
+from hookline.parallel import get_global_communicator
+from hookline.store.codecs import DTypeLike, storage_dtype
+from hookline.store.manifest import MANIFEST, Provenance, read_manifest
+from hookline.store.trees import digest
+
+
+def collect_from(
+    model: "PathLike | sources.LoadedModel",
+    data: PathLike | Sequence[PathLike] | None = None,
+    *,
+    out: PathLike,
+    sites: str | Sequence[str] | None = None,
+    tokens: int | None = None,
+    dtype: DTypeLike = "fp16",
+    pool: str | None = None,
+    max_norm: float | None = None,
+    keep_first: bool = False,
+    keep_special: bool = False,
+    context: int | None = None,
+    batch_size: int | None = None,
+    batch_tokens: int | None = None,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    revision: str | None = None,
+    device: str | None = None,
+) -> str:
+    """Write or resume the store `out`, with a row per token or patch, and return its path.
+
+    `model` is a hub name or a folder. `data` is files, folders, globs or a hub data set; without
+    it, the prose that ships inside Python. `sites` defaults to a middle block, and `tokens` to all
+    that the data has. `pool` ("mean", "first" or "last") makes one row of each sequence.
+    """
+    encoding = storage_dtype(dtype)
+    with get_global_communicator().agree():
+        if not isinstance(model, sources.LoadedModel):
+            model = sources.load_model(model, device=device, revision=revision)
+        names = expand_sites(model.module, sites or model.default_site())
+        source = sources.open_data(
+            model,
+            data,
+            tokens=tokens,
+            context=context,
+            batch_size=batch_size,
+            batch_tokens=batch_tokens or _stored_batch_tokens(Path(out)),
+            text_column=text_column,
+            label_column=label_column,
+            keep_first=keep_first or pool is not None,
+            keep_special=keep_special or pool is not None,
+            whole_documents=pool is not None,
+        )
+    if source.exhausted:
+        say(f"The data has only {source.rows:,} of the {tokens:,} tokens asked for. Taking those.")
+    first = source[0]
+    layout = Layout(
+        rows="tokens" if first.mask is not None else "patches",
+        pool=pool,
+        max_norm=max_norm,
+        extras=() if first.targets is None else ("target",),
+    )
+    provenance = Provenance(
+        model=model.name,
+        revision=model.revision,
+        weights=weights_fingerprint(model.module),
+        kind=model.kind,
+        causal=model.causal,
+        data=source.description,
+        data_fingerprint=source.fingerprint,
+        options={"sites": names, "dtype": encoding, **layout.options, **source.options},
+    )
+    job = Job(
+        runner=Runner(model.module, names, example=model.example()),
+        layout=layout,
+        tasks=(
+            Task(number, digest(source.fingerprint, number), partial(source.__getitem__, number))
+            for number in range(len(source))
+        ),
+        provenance=provenance,
+        dtype=encoding,
+        batches=len(source),
+        rows=source.samples if pool else source.rows if first.mask is not None else None,
+        labels=lambda: source.labels,
+        items=source.items,
+    )
+    fill_store(Path(out), job)
+    return str(out)
+
+
+def _stored_batch_tokens(root: Path) -> int | None:
+    """The default depends on the device, and a store must resume on any."""
+    if not (root / MANIFEST).exists():
+        return None
+    return read_manifest(root).provenance.options.get("batch_tokens")

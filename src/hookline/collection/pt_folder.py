@@ -1,0 +1,61 @@
+"""Collecting into pytorch_probing's format: whole outputs, one file per batch."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hookline._console import progress
+from hookline._files import LOCK_NAME, claim_folder, locked
+from hookline.collection.layout import check_samples, extra_parts
+from hookline.collection.runner import Runner
+from hookline.errors import InputError
+from hookline.parallel import get_global_communicator, unwrap
+from hookline.sources import Batch
+from hookline.store.chunks import EXTRAS, OUTPUTS, Info, write_chunk, write_info
+from hookline.store.trees import is_texts, map_leaves
+
+
+def fill_pt_folder(
+    root: Path, runner: Runner, batches: Iterable[Batch], extras: tuple[str, ...], total: int | None
+) -> None:
+    if get_global_communicator().get_size() > 1:
+        raise InputError('Several ranks cannot write format="pt". Use format="store".')
+    claim_folder(root, "a folder of .pt chunks")
+    chunks = samples = 0
+    with locked(root), runner.hooked(), progress("Collecting batches", total) as advance:
+        for batch in batches:
+            result = runner.run(batch)
+            count = len(batch.documents)
+            parts = {
+                part: _plain(part, tree, count)
+                for part, tree in extra_parts(batch, result, extras).items()
+            }
+            outputs = {site: _plain(site, tree, count) for site, tree in result.sites.items()}
+            write_chunk(root, chunks, {OUTPUTS: outputs, **parts})
+            chunks, samples = chunks + 1, samples + count
+            advance(1)
+        if not samples:
+            raise InputError("The data has no samples, so there is nothing to collect.")
+        info = Info(
+            dataset_name=root.name,
+            n_chunk=chunks,
+            n_sample=samples,
+            module_name=type(unwrap(runner.model)).__name__,
+            **{f"has_{part}": part in extras for part in EXTRAS},
+        )
+        write_info(root, info)
+        (root / LOCK_NAME).unlink(missing_ok=True)
+
+
+def _plain(name: str, tree: Any, count: int) -> Any:
+    """Only what loads without unpickling, and no view that would drag its whole storage along."""
+
+    def copy(leaf_name: str, leaf: Any) -> Any:
+        if is_texts(leaf):
+            return list(leaf)
+        rows = check_samples(leaf_name, leaf, count).detach()
+        return rows.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+    return map_leaves(tree, copy, name)

@@ -1,0 +1,106 @@
+"""Deciding what a store still lacks, and refusing to add to one that was made differently."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from hookline._console import say
+from hookline.errors import DamagedFileError, InputError
+from hookline.sources import Batch
+from hookline.store import draft, open_store
+from hookline.store.manifest import MANIFEST, Manifest, Provenance, Record, Shard, read_manifest
+from hookline.store.shard import DIGEST_MODULUS
+
+
+class Task(NamedTuple):
+    """A batch that is built only if it is run."""
+
+    number: int
+    digest: int
+    build: Callable[[], Batch]
+
+
+@dataclass
+class Found:
+    """What a folder holds. `manifest` is None where there is nothing to keep."""
+
+    manifest: Manifest | None = None
+    records: list[Record] = field(default_factory=list)
+    finished: bool = False
+
+
+def inspect_folder(root: Path, provenance: Provenance, lock: ExitStack) -> Found:
+    """Look at `root`, and lock it unless there is nothing left to do."""
+    if (root / MANIFEST).exists() and (finished := read_manifest(root)).complete:
+        _refuse_changes(root, finished.provenance, provenance)
+        with suppress(DamagedFileError):
+            open_store(root).verify()
+            return Found(finished, finished=True)
+    manifest = lock.enter_context(draft.hold(root))
+    if manifest is None:
+        return Found()
+    records, damaged = draft.intact_records(root, manifest)
+    if not records and not damaged:
+        return Found()
+    _refuse_changes(root, manifest.provenance, provenance)
+    rows = sum(record.shard.rows for record in records)
+    say(f"Resuming after {rows:,} rows" + (f"; rebuilding {damaged} shard(s)." if damaged else "."))
+    return Found(manifest, records)
+
+
+def _refuse_changes(root: Path, before: Provenance, now: Provenance) -> None:
+    if before.weights is None:
+        raise InputError(f"{root} holds a store that was not collected. Choose a new folder.")
+    changes = [
+        f"{name} was {before.options.get(name)!r} and is now {now.options.get(name)!r}"
+        for name in {**before.options, **now.options}
+        if before.options.get(name) != now.options.get(name)
+    ]
+    # Other options make other batches of the same data.
+    if not changes and before.data_fingerprint != now.data_fingerprint:
+        renamed = f" (it was {before.data})" if before.data != now.data else ""
+        changes.append(f"the data has changed{renamed}")
+    if before.weights != now.weights:
+        renamed = f" (it was {before.model})" if before.model != now.model else ""
+        changes.append(f"the model or its weights have changed{renamed}")
+    if changes:
+        raise _changed(root, "; ".join(changes))
+
+
+def _changed(root: Path, what: str) -> InputError:
+    return InputError(
+        f"{root} holds a store that was collected differently: {what}. Run it as before to "
+        "resume, or choose a new folder."
+    )
+
+
+def remaining(root: Path, found: Found, tasks: Iterable[Task]) -> Iterator[Task]:
+    """The tasks that no intact shard holds. All that the store has seen are checked first."""
+    stream = iter(tasks)
+    if found.manifest is None:
+        return stream
+    kept = [record.shard for record in found.records]
+    known: Sequence[Shard] = found.manifest.shards if found.manifest.complete else kept
+    done = {shard.start for shard in (known if found.finished else kept)}
+    gaps: list[Task] = []
+    reached = 0
+    for shard in known:
+        gaps += islice(stream, shard.start - reached)
+        total = 0
+        for task in islice(stream, shard.stop - shard.start):
+            total += task.digest
+            if shard.start not in done:
+                gaps.append(task)
+        if total % DIGEST_MODULUS != shard.digest:
+            raise _changed(
+                root,
+                f"the data has changed, somewhere in batches {shard.start} to {shard.stop - 1} "
+                "(a loader that shuffles needs a seeded generator)",
+            )
+        reached = shard.stop
+    if found.manifest.complete and next(stream, None) is not None:
+        raise _changed(root, f"the data has grown beyond its {reached} batches")
+    return chain(gaps, stream)

@@ -1,0 +1,118 @@
+"""Passes of a model, cut short after the last site."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hookline._console import say
+from hookline.errors import HooklineError
+from hookline.hooks import capture
+from hookline.parallel import unwrap
+from hookline.sources import Batch
+from hookline.store.trees import digest, map_tensors
+
+
+class Result(NamedTuple):
+    sites: dict[str, Any]
+    prediction: Any
+
+
+class Runner:
+    """Runs batches inside `with runner.hooked():`.
+
+    The first pass runs to the end, since nothing less shows that a site runs only once. `example`
+    is a small batch to spend on that.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        sites: Sequence[str],
+        *,
+        predict: bool = False,
+        whole: bool = False,
+        example: Batch | None = None,
+    ) -> None:
+        # DDP's forward pass talks to the other ranks, which are each on a batch of their own.
+        ddp = isinstance(model, nn.parallel.DistributedDataParallel)
+        self.model, self.sites = model.module if ddp else model, list(sites)
+        self._predict, self._whole, self._example = predict, whole, example
+        self._hooks = ExitStack()
+        self._tried = False
+
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        with _evaluating(self.model), self._hooks:
+            self._capture({site: site for site in self.sites})
+            yield
+
+    def _capture(self, keys: Mapping[str, str]) -> None:
+        context = capture(self.model, keys.values(), stop=not self._predict, whole=self._whole)
+        self._keys, self._cache = keys, self._hooks.enter_context(context)
+
+    def run(self, batch: Batch) -> Result:
+        if not self._tried:
+            self._tried = True
+            result = self._first_pass(self._example or batch)
+            if self._example is None:
+                return result
+        return self._pass(batch)
+
+    def _first_pass(self, batch: Batch) -> Result:
+        try:
+            return self._pass(batch)
+        except Exception as error:
+            if (
+                isinstance(error, HooklineError)
+                or self._predict
+                or len(self._cache) < len(self.sites)
+            ):
+                raise
+            # Such as an encoder-decoder that was given only its encoder's input.
+            say(f"The model fails after the last site ({error}), so it is only run that far.")
+        self._hooks.close()
+        self._capture({s: s if re.search(r"@\d+$", s) else f"{s}@0" for s in self.sites})
+        return self._pass(batch)
+
+    def _pass(self, batch: Batch) -> Result:
+        anchor = next(chain(self.model.parameters(), self.model.buffers()), None)
+        device = None if anchor is None else anchor.device
+        args, kwargs = map_tensors((batch.args, batch.kwargs), lambda t: t.to(device, copy=True))
+        with torch.no_grad():
+            prediction = self.model(*args, **kwargs)
+        return Result({site: self._cache[key] for site, key in self._keys.items()}, prediction)
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    # nn.TransformerEncoder's fast path hands its layers nested tensors, which have no row shape.
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    try:
+        torch.backends.mha.set_fastpath_enabled(False)
+        model.eval()
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        for module, training in modes.items():
+            module.training = training
+
+
+def weights_fingerprint(model: nn.Module) -> str:
+    """A hash of the model's kinds of module and of their weights, whatever wraps it."""
+    parts = [
+        (type(module).__name__, [*module.parameters(recurse=False), *_saved_buffers(module)])
+        for module in unwrap(model).modules()
+    ]
+    return f"{digest(parts):016x}"
+
+
+def _saved_buffers(module: nn.Module) -> list[torch.Tensor]:
+    """Other buffers are caches, which running the model may change."""
+    caches = module._non_persistent_buffers_set
+    return [buffer for name, buffer in module.named_buffers(recurse=False) if name not in caches]

@@ -1,0 +1,7 @@
+"""Defaults that the command line shows in its help, so this module imports nothing."""
+
+MODEL = "distilbert/distilgpt2"
+# What `hookline run` collects: about a minute and a half on two cores.
+RUN_TOKENS = 200_000
+EVALUATION_ROWS = 250_000
+LOSS_TOKENS = 8192
