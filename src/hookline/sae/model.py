@@ -148,11 +148,11 @@ class SparseAutoencoder(nn.Module):
                     stacklevel=2,
                 )
 
-    def save(self, folder: PathLike, format: str = "hookline") -> None:
+    def save(self, folder: PathLike, format: str = "hookline", *, overwrite: bool = False) -> None:
         """Write the autoencoder as `hookline`, `saelens` or `sparsify` files."""
         from hookline.sae import formats
 
-        formats.save(self, folder, format)
+        formats.save(self, folder, format, overwrite=overwrite)
 
     @classmethod
     def load(cls, source: PathLike) -> "SparseAutoencoder":

@@ -1,0 +1,106 @@
+"""`hookline train`."""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import hookline as hl
+from hookline._console import is_first_rank
+from hookline.cli._shared import Device, Json, Seed, StorePath, print_json, print_table, print_text
+from hookline.errors import HooklineWarning, InputError
+
+if TYPE_CHECKING:
+    from hookline.sae import SparseAutoencoder
+
+_SUITED = "[default: suited to the data]"
+
+
+def _count(text: str) -> Any:
+    return typer.Option(min=1, help=text, show_default=False)
+
+
+def train(
+    store: StorePath,
+    out: Annotated[Path, typer.Option(help="The SAE's folder, or with several their parent.")],
+    site: Annotated[list[str] | None, typer.Option(help="[default: the only one]")] = None,
+    architecture: Annotated[
+        list[str] | None, typer.Option(help="topk, batchtopk, jumprelu or relu. [default: topk]")
+    ] = None,
+    latents: Annotated[list[int] | None, _count(f"The SAE's width. {_SUITED}")] = None,
+    k: Annotated[list[int] | None, _count(f"Active latents per row. {_SUITED}")] = None,
+    prefix: Annotated[list[int] | None, _count("A Matryoshka prefix. Repeat it.")] = None,
+    l1_coefficient: Annotated[
+        float | None, typer.Option(min=0, help="A fixed penalty for relu, in place of --k.")
+    ] = None,
+    components: Annotated[int | None, _count("For rows of shape (components, width).")] = None,
+    rows: Annotated[int | None, _count(f"Rows to train on, over all epochs. {_SUITED}")] = None,
+    batch_size: Annotated[int | None, _count(f"Rows per step, over all ranks. {_SUITED}")] = None,
+    learning_rate: Annotated[float | None, typer.Option(help=_SUITED)] = None,
+    holdout: Annotated[float, typer.Option(help="The share kept for evaluation.")] = 0.05,
+    checkpoint_every: Annotated[int | None, _count("Steps. [default: by time]")] = None,
+    log_to: Annotated[list[str] | None, typer.Option(help="tensorboard or wandb.")] = None,
+    memory: Annotated[
+        str | None, typer.Option(help="shared or distributed: load the rows into memory first.")
+    ] = None,
+    seed: Seed = 0,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Train an SAE on a store, or resume one.
+
+    Repeat --site, --architecture, --latents or --k to train every combination in one pass.
+    """
+    axes = (site or [], architecture or [], latents or [], k or [])
+    plans = hl.plan_sweep(
+        store, *axes, prefixes=prefix or (), l1_coefficient=l1_coefficient, n_components=components
+    )
+    options: dict[str, Any] = {
+        "out": out,
+        "rows": rows,
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+        "seed": seed,
+        "holdout": holdout,
+        "checkpoint_every": checkpoint_every,
+        "log_to": log_to or (),
+        "device": device,
+        "memory": memory,
+    }
+    several = len(plans) > 1
+    if several:
+        saes = hl.train_saes(store, plans, **options)
+    else:
+        saes = {name: hl.train_sae(store, *plan, **options) for name, plan in plans.items()}
+    if is_first_rank():
+        _report(saes, store, out, several, as_json)
+
+
+def _report(
+    saes: dict[str, "SparseAutoencoder"], store: Path, out: Path, several: bool, as_json: bool
+) -> None:
+    from hookline.analysis.frontier import PLOT, compare_saes, summary
+
+    try:
+        results = compare_saes(saes, store, out=out if several else None)
+    except InputError as error:
+        results = {}
+        warnings.warn(f"Trained, but not evaluated. {error}", HooklineWarning, stacklevel=1)
+    lines: list[dict[str, Any]] = [
+        summary(name, sae, results.get(name)) | {"path": out / name if several else out}
+        for name, sae in saes.items()
+    ]
+    plot = out / PLOT if several and results else None
+    if as_json:
+        print_json({"saes": lines, "plot": plot} if several else lines[0])
+        return
+    print_table(map(_cells, lines), ("Site", "Architecture", "Latents", "L0", "FVU", "Dead", "In"))
+    if plot:
+        print_text(f"\nSparsity against error: {plot}")
+
+
+def _cells(line: dict[str, Any]) -> list[object]:
+    styles = {"latents": ",", "l0": ".1f", "fvu": ".3f", "dead_fraction": ".1%"}
+    figures = ["-" if line[name] is None else format(line[name], s) for name, s in styles.items()]
+    return [line["site"], line["architecture"], *figures, line["path"]]

@@ -1,0 +1,171 @@
+"""The CPU's inner loops, compiled by Numba. Each works on a range and releases the GIL."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numpy import ndarray
+
+# Sums may be reordered into vector instructions, but NaN must stay NaN so that divergence shows.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+_BLOCK = 32
+# An idle latent's moments decay for ever, and many processors crawl on subnormal numbers.
+_NEGLIGIBLE = np.float32(1e-30)
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Cached beside the source, else in the user's cache folder, else compiled in each process."""
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:
+        return numba.njit(**_OPTIONS)(function)
+
+
+@_compiled
+def keep_largest(
+    tile: ndarray, bias: ndarray, first_latent: int, values: ndarray, latents: ndarray
+) -> None:
+    """Offer `tile + bias` to each row's heap, whose root is the smallest value kept."""
+    # Unsigned indices spare Numba's check for negative ones, which would stop vectorisation.
+    one, k, width = np.uint64(1), np.uint64(values.shape[1]), np.uint64(tile.shape[1])
+    for row in range(tile.shape[0]):
+        start = np.uint64(0)
+        while start < width:
+            stop = min(start + np.uint64(_BLOCK), width)
+            floor = values[row, 0]
+            larger = np.uint32(0)
+            for column in range(start, stop):
+                bit = np.uint32(tile[row, column] + bias[column] > floor)
+                larger = np.uint32(larger | np.uint32(bit << np.uint32(column - start)))
+            while larger:
+                column = start + np.uint64(trailing_zeros(larger))
+                larger = np.uint32(larger & (larger - np.uint32(1)))
+                value = tile[row, column] + bias[column]
+                if value <= values[row, 0]:
+                    continue
+                place, child = np.uint64(0), one
+                while child < k:
+                    sibling = min(child + one, k - one)
+                    child += np.uint64(values[row, sibling] < values[row, child])
+                    if values[row, child] >= value:
+                        break
+                    values[row, place] = values[row, child]
+                    latents[row, place] = latents[row, child]
+                    place, child = child, child + child + one
+                values[row, place] = value
+                latents[row, place] = first_latent + np.int64(column)
+            start = stop
+
+
+@_compiled
+def group(
+    keys: ndarray,
+    others: ndarray,
+    values: ndarray,
+    starts: ndarray,
+    sorted_others: ndarray,
+    sorted_values: ndarray,
+) -> None:
+    """A stable counting sort. `starts`, a zero for each key and two more, gets the runs' starts."""
+    for entry in range(len(keys)):
+        starts[keys[entry] + 2] += 1
+    for key in range(2, len(starts)):
+        starts[key] += starts[key - 1]
+    for entry in range(len(keys)):
+        place = starts[keys[entry] + 1]
+        starts[keys[entry] + 1] = place + 1
+        sorted_others[place] = others[entry]
+        sorted_values[place] = values[entry]
+
+
+@_compiled
+def decode_rows(
+    first: int,
+    last: int,
+    starts: ndarray,
+    latents: ndarray,
+    values: ndarray,
+    decoder: ndarray,
+    out: ndarray,
+) -> None:
+    width = out.shape[1]
+    for row in range(first, last):
+        for i in range(width):
+            out[row, i] = 0
+        entry, stop = starts[row], starts[row + 1]
+        # Four directions at a time keep more reads from memory in flight.
+        while entry + 4 <= stop:
+            a, b, c, d = latents[entry], latents[entry + 1], latents[entry + 2], latents[entry + 3]
+            p, q, r, s = values[entry], values[entry + 1], values[entry + 2], values[entry + 3]
+            for i in range(width):
+                out[row, i] += (
+                    p * decoder[a, i] + q * decoder[b, i] + r * decoder[c, i] + s * decoder[d, i]
+                )
+            entry += 4
+        for rest in range(entry, stop):
+            a, p = latents[rest], values[rest]
+            for i in range(width):
+                out[row, i] += p * decoder[a, i]
+
+
+@_compiled
+def _descend(weight: Any, row: int, gradient: ndarray, adam: ndarray) -> None:
+    value, first, second = weight
+    rate, epsilon, gain1, gain2 = adam[0], adam[1], adam[2], adam[3]
+    zero = np.float32(0)
+    for i in range(len(gradient)):
+        mean = first[row, i] + gain1 * (gradient[i] - first[row, i])
+        square = second[row, i] + gain2 * (gradient[i] * gradient[i] - second[row, i])
+        first[row, i] = zero if abs(mean) < _NEGLIGIBLE else mean
+        second[row, i] = zero if square < _NEGLIGIBLE else square
+        value[row, i] -= rate * mean / (np.sqrt(square) + epsilon)
+
+
+@_compiled
+def update_latents(
+    first: int,
+    last: int,
+    starts: ndarray,
+    rows: ndarray,
+    values: ndarray,
+    inputs: ndarray,
+    errors: ndarray,
+    encoder: Any,
+    decoder: Any,
+    adam: ndarray,
+    bias_gradient: ndarray,
+    for_encoder: ndarray,
+    for_decoder: ndarray,
+) -> None:
+    """Build each latent's two gradient rows in the cache and apply them there and then."""
+    directions = decoder[0]
+    n_inputs, width = inputs.shape
+    for latent in range(first, last):
+        for i in range(width):
+            for_encoder[i] = for_decoder[i] = 0
+        total = parallel = np.float32(0)
+        for entry in range(starts[latent], starts[latent + 1]):
+            row, value = rows[entry], values[entry]
+            slope = np.float32(0)
+            for i in range(width):
+                slope += errors[row, i] * directions[latent, i]
+            source = row % n_inputs
+            for i in range(width):
+                for_encoder[i] += slope * inputs[source, i]
+                for_decoder[i] += value * errors[row, i]
+            total += slope
+            parallel += slope * value
+        bias_gradient[latent] = total
+        _descend(encoder, latent, for_encoder, adam)
+
+        for i in range(width):
+            for_decoder[i] -= parallel * directions[latent, i]
+        _descend(decoder, latent, for_decoder, adam)
+        square = np.float32(0)
+        for i in range(width):
+            square += directions[latent, i] * directions[latent, i]
+        shrink = np.float32(1) / np.sqrt(square)
+        for i in range(width):
+            directions[latent, i] *= shrink

@@ -1,0 +1,144 @@
+"""The kernels on the CPU: NumPy's BLAS and Numba's loops, on as many threads as PyTorch has.
+
+The threads are plain Python ones. Numba's own would bring in OpenMP, which aborts forked children,
+and BLAS's would spin while the loops need their cores.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+
+import numpy as np
+import torch
+from threadpoolctl import ThreadpoolController
+from torch import Tensor
+
+from hookline.sae.kernels import loops
+from hookline.sae.kernels.interface import Adam, Entries, Weight
+
+# A tile of pre-activations stays in the cache, yet is large enough to repay BLAS for packing.
+_TILE_ROWS = 1024
+_TILE_LATENTS = 1024
+# Below this many multiplications, waking another thread costs more than it saves.
+_WORK_PER_THREAD = 1 << 21
+
+
+class NumbaKernels:
+    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+        out = left.new_empty(len(left), right.shape[1])
+        a, b, product = left.numpy(), right.numpy(), out.numpy()
+
+        def rows(first: int, last: int) -> None:
+            np.matmul(a[first:last], b, out=product[first:last])
+
+        _share_products(rows, len(a), a.size * b.shape[1])
+        return out
+
+    def top_k(self, inputs: Tensor, encoder: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        x, weights, biases = inputs.numpy(), encoder.numpy(), bias.numpy()
+        values, latents = np.zeros((len(x), k), np.float32), np.zeros((len(x), k), np.int64)
+
+        def rows(first: int, last: int) -> None:
+            space = np.empty((last - first) * min(_TILE_LATENTS, len(weights)), np.float32)
+            for start in range(0, len(weights), _TILE_LATENTS):
+                part = slice(start, start + _TILE_LATENTS)
+                tile = space[: (last - first) * len(weights[part])].reshape(last - first, -1)
+                np.matmul(x[first:last], weights[part].T, out=tile)
+                loops.keep_largest(
+                    tile, biases[part], start, values[first:last], latents[first:last]
+                )
+
+        _share_products(rows, len(x), x.size * len(weights))
+        return torch.from_numpy(values), torch.from_numpy(latents)
+
+    def decode(self, entries: Entries, decoder: Tensor, n_rows: int) -> Tensor:
+        out = decoder.new_empty(n_rows, decoder.shape[1])
+        by_row = _grouped(entries.rows, n_rows, entries.latents, entries.values)
+
+        def rows(first: int, last: int) -> None:
+            loops.decode_rows(first, last, *by_row, decoder.numpy(), out.numpy())
+
+        threads = _threads_for(len(entries.rows) * decoder.shape[1])
+        _share(rows, n_rows, 8 * threads - 7, threads)
+        return out
+
+    def update(
+        self,
+        entries: Entries,
+        inputs: Tensor,
+        errors: Tensor,
+        encoder: Weight,
+        decoder: Weight,
+        adam: Adam,
+    ) -> Tensor:
+        n_latents, width = decoder.value.shape
+        bias_gradient = np.empty(n_latents, np.float32)
+        arguments = (
+            *_grouped(entries.latents, n_latents, entries.rows, entries.values),
+            inputs.numpy(),
+            errors.numpy(),
+            tuple(tensor.numpy() for tensor in encoder),
+            tuple(tensor.numpy() for tensor in decoder),
+            np.array([*adam.corrected(), 1 - adam.beta1, 1 - adam.beta2], np.float32),
+            bias_gradient,
+        )
+
+        def latents(first: int, last: int) -> None:
+            loops.update_latents(first, last, *arguments, *np.empty((2, width), np.float32))
+
+        threads = _threads_for((3 * len(entries.rows) + 16 * n_latents) * width)
+        # Many more pieces than threads, since some latents fire far more often than others.
+        _share(latents, n_latents, 16 * threads - 15, threads)
+        return torch.from_numpy(bias_gradient)
+
+
+def _grouped(keys: Tensor, n_keys: int, others: Tensor, values: Tensor) -> tuple[np.ndarray, ...]:
+    """Where each key's run starts, then `others` and `values` sorted by key."""
+    starts = np.zeros(n_keys + 2, np.int64)
+    result = starts, np.empty(len(keys), np.int64), np.empty(len(keys), np.float32)
+    loops.group(keys.numpy(), others.numpy(), values.numpy(), *result)
+    return result
+
+
+def _threads_for(multiplications: int) -> int:
+    return max(1, min(torch.get_num_threads(), multiplications // _WORK_PER_THREAD))
+
+
+def _share_products(work: Callable[[int, int], None], n_rows: int, multiplications: int) -> None:
+    threads = _threads_for(multiplications // 8)
+    rounds = -(-n_rows // (threads * _TILE_ROWS))
+    with _blas().limit(limits=1):
+        _share(work, n_rows, rounds * threads, threads)
+
+
+def _share(work: Callable[[int, int], None], total: int, pieces: int, threads: int) -> None:
+    """Call `work(first, last)` on pieces of a range, from this thread and from its helpers."""
+    pieces = min(pieces, total)
+    # Taking from a list's iterator is atomic, so each piece goes to exactly one thread.
+    queue = iter([(total * i // pieces, total * (i + 1) // pieces) for i in range(pieces)])
+
+    def drain() -> None:
+        # The trainer reports an overflow itself, with its cause.
+        with np.errstate(all="ignore"):
+            for first, last in queue:
+                work(first, last)
+
+    helpers = [_helpers(os.getpid()).submit(drain) for _ in range(threads - 1)]
+    try:
+        drain()
+    finally:
+        wait(helpers)
+    for helper in helpers:
+        helper.result()
+
+
+@cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """One pool for each process, since a forked child inherits no threads."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="hookline-kernels")
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")

@@ -1,0 +1,142 @@
+"""Everything that decides what a run learns, and the defaults that suit it to the data."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Annotated
+
+import pydantic
+
+from hookline._files import PathLike
+from hookline.errors import InputError
+from hookline.sae import Provenance, SparseAutoencoderConfig
+from hookline.sae.architectures import architecture_named
+from hookline.sae.config import Count
+from hookline.sae.kernels import Adam
+from hookline.store import Store, as_store
+
+_ROWS_PER_LATENT = 96
+_ENOUGH_ROWS = 400_000
+_MOST_EPOCHS = 30
+_WARM_UP, _DECAY = 0.02, 0.3
+
+
+def choose_config(
+    store: Store | PathLike,
+    site: str | None = None,
+    *,
+    architecture: str = "topk",
+    latents: int | None = None,
+    k: int | None = None,
+    prefixes: Sequence[int] = (),
+    l1_coefficient: float | None = None,
+    n_components: int | None = None,
+) -> SparseAutoencoderConfig:
+    """A config for `site`, with as many latents as the store has the rows to train."""
+    store = as_store(store)
+    column = store[store.choose_site(site)]
+    width = column.shape[-1] if len(column.shape) > 1 else 1
+    if latents is None:
+        latents = width * _power_of_two(len(store) / _ROWS_PER_LATENT / width, 2, 32)
+        latents = max(latents, 2 * (k or 0), *prefixes)
+    if k is None and l1_coefficient is None and "k" in architecture_named(architecture).options:
+        k = default_k(width, latents)
+    return SparseAutoencoderConfig(
+        width,
+        latents,
+        n_components,
+        architecture=architecture,
+        k=k,
+        prefixes=prefixes,
+        l1_coefficient=l1_coefficient,
+    )
+
+
+def default_k(width: int, latents: int) -> int:
+    return max(1, min(32, width // 8, latents // 2))
+
+
+def default_rows(available: int) -> int:
+    """One pass, or several over a small store."""
+    return max(available, min(_ENOUGH_ROWS, _MOST_EPOCHS * available))
+
+
+def default_batch_size(rows: int, available: int) -> int:
+    """A short run gains more from further steps than from larger ones."""
+    return min(_power_of_two(rows / 400, 32, 4096), available)
+
+
+def default_learning_rate(config: SparseAutoencoderConfig, steps: int) -> float:
+    """Higher for narrow inputs, whose weights are larger, and lower for long runs."""
+    for_width = (768 / max(config.n_input_features, 48)) ** 0.5
+    return float(f"{4e-3 * for_width * min(1, (500 / steps) ** 0.5):.3g}")
+
+
+def count_steps(rows: int, available: int, batch_size: int) -> int:
+    """Every epoch ends with a short batch, and so may the run."""
+    epochs, rest = divmod(rows, available)
+    return epochs * -(-available // batch_size) + -(-rest // batch_size)
+
+
+def _power_of_two(at_most: float, lowest: int, highest: int) -> int:
+    return 2 ** int(math.log2(min(max(at_most, lowest), highest)))
+
+
+class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """Two runs of one recipe give one autoencoder, so a run resumes only under its own."""
+
+    config: SparseAutoencoderConfig
+    provenance: Provenance
+    stored_dtype: str
+    rows: Count
+    batch_size: Count
+    learning_rate: Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+    steps: Count
+
+    @property
+    def site(self) -> str:
+        return self.provenance.site or ""
+
+    @property
+    def seed(self) -> int:
+        return self.provenance.seed or 0
+
+    @cached_property
+    def k(self) -> int:
+        config = self.config
+        return config.k or default_k(config.n_input_features, config.n_learned_features)
+
+    @property
+    def dead_after(self) -> int:
+        """A latent is dead after the rows in which an average one would have fired 200 times."""
+        return max(200 * self.config.n_learned_features // self.k, 2 * self.batch_size)
+
+    @property
+    def auxiliary_k(self) -> int:
+        return max(1, min(256, self.config.n_input_features // 2))
+
+    def adam(self, step: int) -> Adam:
+        warming = step / max(1, _WARM_UP * self.steps)
+        decaying = (self.steps - step + 1) / (_DECAY * self.steps)
+        return Adam(self.learning_rate * min(1, warming, decaying), step)
+
+    def tracking_rate(self, batch_rows: int) -> float:
+        """Running averages span the last fortieth of the run, when the weights hardly move."""
+        return min(1, max(0.01, 40 / self.steps)) * batch_rows / self.batch_size
+
+    def resamples_at(self, step: int) -> bool:
+        """Not late in the run, when a new latent would have no time to settle."""
+        return step % max(self.steps // 8, 25) == 0 and step <= 0.65 * self.steps
+
+    def check_matches(self, saved: "Recipe", folder: PathLike) -> None:
+        old, new = saved._settings(), self._settings()
+        changes = [f"{n} was {old[n]!r} and is now {new[n]!r}" for n in new if old[n] != new[n]]
+        if changes:
+            raise InputError(
+                f"{folder} holds a run with other settings: {'; '.join(changes)}. Give the same "
+                "ones to carry on with it, or choose another folder."
+            )
+
+    def _settings(self) -> dict[str, object]:
+        own = self.model_dump(exclude={"config", "provenance"})
+        return self.config.model_dump() | self.provenance.model_dump() | own

@@ -1,0 +1,71 @@
+"""The folder of a training run: who may write there, and whether the run has finished."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from hookline._files import claim_folder, locked, read_sealed, write_sealed, writing
+from hookline.parallel import Communicator
+from hookline.sae import SparseAutoencoder, formats
+from hookline.training.recipe import Recipe
+
+VERSION = 1
+RECORD = "training.json"
+CHECKPOINTS = "checkpoints"
+_SWEEP_MARK = ".hookline-sweep"
+
+
+class _Record(pydantic.BaseModel, frozen=True, extra="forbid"):
+    version: Literal[1] = 1
+    recipe: Recipe
+    finished: bool
+
+
+def claim_sweep(folder: Path) -> None:
+    """Take `folder` for the subfolders of several runs."""
+    if not (folder / _SWEEP_MARK).exists():
+        claim_folder(folder, "a sweep of SAEs")
+        with writing(folder):
+            (folder / _SWEEP_MARK).touch()
+
+
+@contextmanager
+def owning(folder: Path, recipe: Recipe, comm: Communicator) -> Iterator[bool]:
+    """Be the only trainer in `folder`, and yield whether its run has finished. Collective."""
+    with ExitStack() as lock:
+        finished = False
+        with comm.agree():
+            if comm.get_rank() == 0:
+                # A finished run needs no lock, so its folder may be read-only.
+                finished = _has_finished(folder, recipe) or _take(folder, recipe, lock)
+        yield comm.broadcast_object(finished)
+
+
+def _take(folder: Path, recipe: Recipe, lock: ExitStack) -> bool:
+    if not (folder / RECORD).exists():
+        claim_folder(folder, "a training run")
+    lock.enter_context(locked(folder))
+    if not (folder / RECORD).exists():
+        write_sealed(folder / RECORD, _Record(recipe=recipe, finished=False))
+    return _has_finished(folder, recipe)
+
+
+def _has_finished(folder: Path, recipe: Recipe) -> bool:
+    if not (folder / RECORD).exists():
+        return False
+    remedy = f"Restore it from a copy, or delete {folder} to train from the start."
+    record = read_sealed(folder / RECORD, _Record, version=VERSION, remedy=remedy)
+    recipe.check_matches(record.recipe, folder)
+    return record.finished
+
+
+def finish(folder: Path, recipe: Recipe, sae: SparseAutoencoder, comm: Communicator) -> None:
+    with comm.agree():
+        if comm.get_rank() == 0:
+            formats.write(sae, folder)
+            write_sealed(folder / RECORD, _Record(recipe=recipe, finished=True))
+            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
