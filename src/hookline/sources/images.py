@@ -129,7 +129,7 @@ def _labels(
     for name in classes:
         labels.add(name, str(root / name))
     labels.settle(lambda: classes)
-    return labels.names, labels.encode([names[file].parts[0] for file in chosen])
+    return labels.names, torch.from_numpy(labels.encode([names[file].parts[0] for file in chosen]))
 
 
 def _survey(files: list[Path], names: dict[Path, Path]) -> str:

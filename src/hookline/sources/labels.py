@@ -2,18 +2,18 @@
 
 import math
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from hookline.errors import HooklineWarning, InputError
 
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")
 # A code such as 007, or an id too long for int64, is neither this nor an integer: it is a name.
 _FLOAT = re.compile(r"[+-]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[+-]?[0-9]+)?", re.I)
-_LOCAL_NUMBER = re.compile(r"[-+\u2212($€£ ]*[0-9][0-9.,'\u2019\s]*[-%)$€£ ]*")
+_LOCAL_NUMBER = re.compile(r"[-+\u2212($€£ ]*\d[\d.,'\u2019\s]*[-%)$€£ ]*")
 _NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "\\n", "inf", "-inf"}
 
 
@@ -47,8 +47,9 @@ class Labels:
         self._ids = {name: number for number, name in enumerate(self.names)}
         spellings: dict[str, str] = {}
         for name in self.names:
-            if (other := spellings.setdefault(name.casefold(), name)) != name:
-                _warn(f"The labels {other!r} and {name!r} differ only in case, and are kept apart.")
+            plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+            if (other := spellings.setdefault(plain, name)) != name:
+                _warn(f"The labels {other!r} and {name!r} look alike, but are two classes.")
                 break
 
     def _refuse_disguised_numbers(self) -> None:
@@ -58,7 +59,7 @@ class Labels:
                 f"{where}: the label is {label!r}, where the others are numbers. "
                 "Give this record a label, or remove it."
             )
-        if all(word.isdigit() for word in self._words):
+        if all(word.isascii() and word.isdigit() for word in self._words):
             return
         if all(_LOCAL_NUMBER.fullmatch(word) for word in self._words):
             raise InputError(
@@ -71,12 +72,12 @@ class Labels:
                 f"of classes, {self._a_number!r} too."
             )
 
-    def encode(self, labels: Sequence[str]) -> Tensor:
+    def encode(self, labels: Sequence[str]) -> np.ndarray:
         if self.names is not None:
-            return torch.tensor([self._ids[label] for label in labels])
+            return np.array([self._ids[label] for label in labels], dtype=np.int64)
         if self._whole:
-            return torch.tensor([int(label) for label in labels])
-        return torch.tensor([float(label) for label in labels], dtype=torch.float64)
+            return np.array([int(label) for label in labels], dtype=np.int64)
+        return np.array([float(label) for label in labels])
 
 
 def _warn(message: str) -> None:

@@ -40,8 +40,14 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 def to_pixels(processor: Any, path: PathLike, **options: Any) -> Tensor:
     """(channels, height, width), as the model's own processor resizes, crops and scales it."""
-    inputs = processor(images=read_image(path), return_tensors="pt", **options)
-    return inputs["pixel_values"][0]
+    image = read_image(path)
+    try:
+        return processor(images=image, return_tensors="pt", **options)["pixel_values"][0]
+    except (ValueError, RuntimeError) as error:
+        raise InputError(
+            f"The model's preprocessor cannot take {path} as RGB ({first_line(error)}). Remove the "
+            "file, or prepare the pixels yourself and pass them to hookline.collect."
+        ) from error
 
 
 class PatchViewer:

@@ -70,7 +70,6 @@ def _docstrings(path: Path) -> Iterator[str]:
         node = pending.pop()
         if isinstance(node, _DOCUMENTED) and (text := ast.get_docstring(node)):
             yield text
-        children = [
-            child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)
-        ]
-        pending += reversed(children)
+        # Only statements can define anything, and expressions are most of the tree.
+        blocks = (getattr(node, name, []) for name in ("body", "handlers", "orelse", "finalbody"))
+        pending += reversed([child for block in blocks for child in block])

@@ -1,15 +1,18 @@
 """Documents, and finding one's text and label among a record's columns."""
 
 import json
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from hookline._console import say
 from hookline.errors import InputError
 
 RECORD_LIMIT = 16_000_000  # Characters.
 
 _USUAL_TEXT_NAMES = {"body", "content", "document", "review", "sentence", "prompt", "tweet"}
+_NEVER_TEXT = {"", "id", "label", "url"}
 
 Record = tuple[str, Any]  # Where it is, for messages; then a mapping of columns, or a bare text.
 
@@ -61,6 +64,7 @@ class Columns:
 
     text: str | None = None
     label: str | None = None
+    _noted: set[str] = field(default_factory=set, compare=False)
 
     def names_text(self, name: str) -> bool:
         """Whether a column of this name would be taken for the text."""
@@ -70,17 +74,26 @@ class Columns:
 
     def choose_text(self, names: list[str], textual: list[str], where: str) -> str:
         """`textual` are those of `names` that hold strings."""
+        if self.label is None and "label" in map(_folded, names):
+            self._note("The data has a column 'label'. To store it, add --label-column label.")
         if self.text is not None or "text" in map(_folded, names):
             return find_column(self.text or "text", names, where)
         label = self.label and find_column(self.label, names, where)
-        others = [name for name in textual if name != label]
-        candidates = [name for name in others if self.names_text(name)] or others
+        others = [name for name in names if name != label and _folded(name) not in _NEVER_TEXT]
+        usual = [name for name in others if self.names_text(name)]
+        candidates = usual or [name for name in others if name in textual]
         if len(candidates) != 1:
             raise InputError(
-                f"{where}: it is not clear which column holds the text, among {_listed(names)}. "
-                "Choose one with --text-column."
+                f"{where}: there is no column 'text', and it is not clear which holds the text "
+                f"among {_listed(names)}. Choose one with --text-column."
             )
+        self._note(f"The text is taken from the column {candidates[0]!r}.")
         return candidates[0]
+
+    def _note(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            say(message)
 
     def documents(self, records: Iterable[Record]) -> Iterator[Document]:
         """The documents of one file. Its first record settles which column is the text."""
@@ -94,8 +107,13 @@ class Columns:
                     f"and this is {record!r:.60}. Mend or remove it."
                 )
             if column is None:
-                textual = [name for name, value in record.items() if isinstance(value, str)]
-                column = self.choose_text(list(record), textual, where)
+                textual = [name for name, value in record.items() if isinstance(value, str | None)]
+                column, first = self.choose_text(list(record), textual, where), where
+            if self.text is None and "text" in record and _folded(column) != "text":
+                raise InputError(
+                    f"{first}: this record has no column 'text', and later ones do. "
+                    "Mend it, or choose a column with --text-column."
+                )
             text = _text(_cell(record, column, where), column, where)
             label = None
             if self.label is not None and text.strip():
@@ -136,4 +154,4 @@ def _label(value: Any, column: str, where: str) -> str:
             f"{where}: the label is missing from the column {column!r}. "
             "Give this record a label, or remove it."
         )
-    return str(value).strip()
+    return unicodedata.normalize("NFC", str(value).strip())

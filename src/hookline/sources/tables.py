@@ -2,13 +2,12 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from hookline._console import say
 from hookline.errors import InputError
 from hookline.sources.decoding import read_lines
 from hookline.sources.labels import is_number
@@ -17,10 +16,19 @@ from hookline.sources.records import RECORD_LIMIT, Columns, Record, find_column,
 _DELIMITERS = ",\t;|"
 _SAMPLE = 1 << 20  # Characters from which the layout is worked out.
 _HEADER_WITHIN = 20  # Rows.
+_ROWS_SEEN = 100
 
 
-@dataclass(frozen=True)
-class _Layout:
+class _Header(NamedTuple):
+    """A row that might be the header. The first of those with the most merit is taken."""
+
+    merit: tuple[bool, ...]
+    line: int
+    cells: list[str]
+    delimiter: str
+
+
+class _Layout(NamedTuple):
     line: int  # The header's.
     names: list[str]
     dialect: dict[str, Any]
@@ -38,13 +46,11 @@ def read_table(path: Path, columns: Columns, usual_delimiter: str = ",") -> Iter
     text = None
     for line, cells in body:
         where = f"{path}, line {line}"
-        if _names(cells) == layout.names:  # Joined files repeat their header.
+        if len(cells) > 1 and _names(cells) == layout.names:  # Joined files repeat their header.
             continue
         record = _record(cells, layout, where)
         if text is None:
-            textual = [
-                name for name, cell in record.items() if name and not is_number(cell.strip())
-            ]
+            textual = [name for name, cell in record.items() if not is_number(cell.strip())]
             text = columns.choose_text(layout.names, textual, f"{path}, line {layout.line}")
             label = [find_column(columns.label, layout.names, where)] if columns.label else []
         yield where, {name: record[name] for name in [text, *label]}
@@ -100,36 +106,46 @@ def _record(cells: list[str], layout: _Layout, where: str) -> dict[str, str]:
 def _find_layout(path: Path, sample: list[str], columns: Columns, usual: str) -> _Layout:
     """Try each delimiter, and take the header that names the text and fits the rows below it."""
     stated = re.fullmatch(r'"?sep=([^"])"?\s*', sample[0])  # Excel's hint.
-    delimiters = [stated[1]] if stated else dict.fromkeys(usual + _DELIMITERS)
-    candidates = []
-    for delimiter in delimiters:
-        dialect = {"delimiter": delimiter, "skipinitialspace": True}
-        rows = list(islice(_rows(path, sample, dialect), bool(stated), 5 * _HEADER_WITHIN))
-        for index, (line, cells) in enumerate(rows[:_HEADER_WITHIN]):
-            names = _names(cells)
-            widths = Counter(
-                min(len(row), max(len(_names(row)), len(names))) for _, row in rows[index + 1 :]
-            )
-            fits = not widths or widths.most_common(1)[0][0] == len(names)
-            named = any(map(columns.names_text, names))
-            # Below the first row of a single column, any word may be a text.
-            named = named and (index == 0 or len(names) > 1 or _is_heading(names[0], columns))
-            candidates.append(
-                ((named and fits, named, fits and len(names) > 1), line, names, delimiter)
-            )
-    if not candidates:
+    headers: list[_Header] = []
+    for delimiter in [stated[1]] if stated else dict.fromkeys(usual + _DELIMITERS):
+        rows = _rows(path, sample, {"delimiter": delimiter, "skipinitialspace": True})
+        headers += _headers(list(islice(rows, bool(stated), _ROWS_SEEN)), delimiter, columns)
+    if not headers:
         raise InputError(f"{path} has no header row. Add one that names the column 'text'.")
-    (_, named, _), line, names, delimiter = max(candidates, key=lambda candidate: candidate[0])
-    if not named and columns.text is None and (len(names) == 1 or any(map(is_number, names))):
+    header = max(headers, key=lambda header: header.merit)
+    names = _names(header.cells)
+    named = columns.text is not None or any(map(columns.names_text, names))
+    if not named and (len(names) == 1 or any(map(is_number, names))):
         raise InputError(
-            f"{path}, line {line}: {delimiter.join(names)[:60]!r} may not be a header. "
-            "If it is, choose with --text-column; if not, add one that names the column 'text'."
+            f"{path}, line {header.line}: {header.delimiter.join(names)[:60]!r} may not be a "
+            "header. If it is, choose with --text-column; if not, add one that names the "
+            "column 'text'."
         )
-    return _Layout(line, names, _dialect(path, sample[line - 1 :], delimiter))
+    if header.line > 1 + bool(stated):
+        say(f"{path}: the header is on line {header.line}, and the lines above it are not read.")
+    if len(header.cells) == 1:  # With one column, a comma in a row is part of its text.
+        dialect = {**_dialect(path, sample[header.line - 1 :], usual), "delimiter": "\x1f"}
+    else:
+        dialect = _dialect(path, sample[header.line - 1 :], header.delimiter)
+    return _Layout(header.line, names, dialect)
 
 
-def _is_heading(name: str, columns: Columns) -> bool:
-    return columns.text is not None or name.casefold() == "text"
+def _headers(
+    rows: list[tuple[int, list[str]]], delimiter: str, columns: Columns
+) -> Iterator[_Header]:
+    widest_above = 0
+    for index, (line, cells) in enumerate(rows[:_HEADER_WITHIN]):
+        names = _names(cells)
+        below = [row for _, row in rows[index + 1 :]]
+        fitting = sum(len(_names(row)) <= len(names) <= len(row) for row in below)
+        fits = 2 * fitting >= len(below) and (bool(below) or index == 0)
+        if len(names) > widest_above:
+            named = any(map(columns.names_text, names))
+        else:  # It may well be a record, in which "review" is just a word.
+            named = any(map(Columns(columns.text or "text").names_text, names))
+            named = named and not any(map(is_number, names))
+        yield _Header((named and fits, named, fits and len(names) > 1), line, cells, delimiter)
+        widest_above = max(widest_above, len(names))
 
 
 def _dialect(path: Path, sample: list[str], delimiter: str) -> dict[str, Any]:

@@ -163,5 +163,5 @@ class TextSource:
             documents=torch.tensor(documents),
             sequences=torch.tensor(sequences),
             exclude={why: torch.from_numpy(where) & batch.mask for why, where in reasons.items()},
-            targets=None if labels[0] is None else self._labels.encode(labels),
+            targets=None if labels[0] is None else torch.from_numpy(self._labels.encode(labels)),
         )

@@ -10,8 +10,11 @@ from hookline.sources.records import Document
 _PIECE = 16_384  # Characters.
 _OVERLAP = 32
 _LARGEST_GROUP = 1 << 20
-# The last place where no token spans a cut: after a word and before a space, else a stop.
-_CUTS = [re.compile(r".*\w(?=\s)", re.S), re.compile(r".*[^\W\d_](?=[,.;:\u3002\uff0c])", re.S)]
+# Where no token is likely to span a cut, best first. Each pattern finds the last such place.
+_CUTS = [
+    re.compile(f".*{place}", re.DOTALL)
+    for place in (r"\w(?=\s)", r"\S(?= )", r"[^\W\d_](?=[,.;:\u3002\uff0c])")
+]
 
 
 class _Piece(NamedTuple):

@@ -1,0 +1,47 @@
+"""`hookline sites`: the places in a model that can be hooked."""
+
+from typing import Annotated
+
+import typer
+
+from hookline.cli._shared import Device, Json, print_json, print_table, print_text
+
+
+def sites(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
+    revision: Annotated[str | None, typer.Option(help="A hub branch, tag or commit.")] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """List a model's sites, with the shapes of their outputs for a small input."""
+    from hookline.sources import load_model
+
+    loaded = load_model(model, device=device, revision=revision)
+    found = loaded.sites()
+    shape = list(loaded.example().kwargs[loaded.module.main_input_name].shape)
+    if as_json:
+        print_json(
+            {
+                "model": loaded.name,
+                "revision": loaded.revision,
+                "input_shape": shape,
+                "default_site": loaded.default_site(),
+                "sites": [
+                    {"path": site.path, "kind": site.kind, "shape": site.shape, "calls": site.calls}
+                    for site in found
+                ],
+            }
+        )
+        return
+    print_table(
+        ([site.path, site.kind, _output(site.shape, site.calls)] for site in found),
+        header=["Site", "Module", "Output"],
+    )
+    print_text(f"\nFor an input of shape {shape}. The default site is {loaded.default_site()}.")
+
+
+def _output(shape: tuple[int, ...] | None, calls: int) -> str:
+    if calls == 0:
+        return "never runs"
+    shown = "no tensor" if shape is None else str(list(shape))
+    return shown if calls == 1 else f"{shown}, {calls} calls: add @0 to @{calls - 1}"
