@@ -64,6 +64,20 @@ def test_tensors_and_nested_sub_tensors_behave_like_plain_ones(comm, kind):
             tensor, plain = random_window(tensor, plain, random)
 
 
+@shared_and_distributed
+def test_one_rank_may_ask_for_far_more_than_the_others(comm, kind):
+    plain = torch.rand(50, 64)
+    tensor = filled(comm, kind, plain)
+    indices = torch.randint(50, (20_000 if is_last(comm) else 3,))
+    with torch.inference_mode():
+        first = tensor.gather(indices)
+    second = tensor.gather(indices.flip(0))
+    assert torch.equal(first, plain[indices])
+    assert torch.equal(second, first.flip(0))
+    tensor.scatter(first, indices)
+    assert_holds(tensor, plain)
+
+
 @every_kind
 def test_strides_and_offsets_count_elements(comm, kind):
     tensor = create_wholememory_tensor(comm, kind, "cpu", [10, 6], torch.float64, [8, 1])

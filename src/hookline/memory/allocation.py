@@ -1,5 +1,6 @@
 """Zeroed memory, shared or private, reserved at once so that a shortage shows at creation."""
 
+import math
 import mmap
 import os
 import shutil
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -20,9 +22,11 @@ from hookline.parallel import Communicator, choose_device
 SHARED_FOLDER = Path("/dev/shm")
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_HUGE_BYTES = 4 << 20
 _SPREAD_OUT = "Use the type 'distributed' over more hosts, or keep the rows on disk."
 
 
+@torch.inference_mode(False)
 def allocate(comm: Communicator, layout: Layout, *, shared: bool, location: str) -> Tensor:
     """All rows if they are `shared`, else this rank's. Collective."""
     stride = layout.strides[0] * layout.dtype.itemsize
@@ -40,6 +44,17 @@ def allocate(comm: Communicator, layout: Layout, *, shared: bool, location: str)
     rows = layout.shape[0] if shared else len(mine)
     elements = flat.view(layout.dtype) if rows else flat.new_empty(0, dtype=layout.dtype)
     return elements.as_strided((rows, *layout.shape[1:]), layout.strides)
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, but large host tensors come from NumPy, which asks for huge pages.
+
+    Those are much cheaper to touch for the first time, and to read at random.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
 
 
 def available_memory() -> int:
@@ -86,8 +101,8 @@ def _check_room(size: int, shared: bool) -> None:
 
 def _private_bytes(size: int, device: torch.device) -> Tensor:
     try:
-        return torch.zeros(size, dtype=torch.uint8, device=device)
-    except RuntimeError as error:
+        return empty((size,), torch.uint8, device).zero_()
+    except (MemoryError, RuntimeError) as error:
         raise InputError(
             f"Cannot allocate {format_bytes(size)} on {device}: {error} {_SPREAD_OUT}"
         ) from error

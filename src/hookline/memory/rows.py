@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from hookline.errors import InputError
+from hookline.memory.allocation import empty
 from hookline.memory.layout import Layout
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
@@ -54,12 +55,12 @@ def checked_values(values: Tensor, count: int, layout: Layout) -> Tensor:
 def select(held: Tensor, indices: Tensor) -> Tensor:
     """The rows of `held` at `indices`, with zeros for the negative ones."""
     indices = indices.to(held.device)
+    found = empty((len(indices), *held.shape[1:]), held.dtype, held.device)
     if not len(indices) or int(indices.min()) >= 0:
-        return held.index_select(0, indices)
-    if not len(held):
-        return held.new_zeros(len(indices), *held.shape[1:])
-    skipped = (indices < 0).nonzero().squeeze(1)
-    return held.index_select(0, indices.clamp_min(0)).index_fill_(0, skipped, 0)
+        return torch.index_select(held, 0, indices, out=found)
+    if len(held):
+        torch.index_select(held, 0, indices.clamp_min(0), out=found)
+    return found.index_fill_(0, (indices < 0).nonzero().squeeze(1), 0)
 
 
 def assign(held: Tensor, indices: Tensor, values: Tensor) -> None:

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from hookline._files import PathLike
 from hookline.errors import InputError, StateError
-from hookline.memory import exchange, parts, rows
+from hookline.memory import parts, rows
+from hookline.memory.exchange import Exchange
 from hookline.memory.layout import Layout, check_dtype, integer
 from hookline.parallel import Communicator
-
-_GATHER, _SCATTER = range(2)
 
 
 class WholeMemoryTensor:
@@ -32,6 +31,7 @@ class WholeMemoryTensor:
         self._layout = layout
         self._serial = serial
         self._spread = memory_type == "distributed" and comm.get_size() > 1
+        self._exchange = Exchange(comm, layout, serial)
         self._held: Tensor | None = held  # This rank's rows if they are spread, else all rows.
         self._parent: WholeMemoryTensor | None = None
         self._children: weakref.WeakSet[WholeMemoryTensor] = weakref.WeakSet()
@@ -72,11 +72,8 @@ class WholeMemoryTensor:
             indice = rows.checked_indices(indice, len(self))
             if force_dtype is not None:
                 check_dtype(force_dtype)
-        if self._spread:
-            found = self._route(_GATHER, indice).gather(held)
-        else:
-            found = rows.select(held, indice)
-        return found.to(indice.device, force_dtype)
+        select = self._exchange.gather if self._spread else rows.select
+        return select(held, indice).to(indice.device, force_dtype)
 
     def scatter(self, input_tensor: Tensor, indice: Tensor) -> None:
         """Write row i of `input_tensor` at `indice[i]`, unless that is negative.
@@ -87,10 +84,8 @@ class WholeMemoryTensor:
             held = self._rows()
             indice = rows.checked_indices(indice, len(self))
             values = rows.checked_values(input_tensor, len(indice), self._layout)
-        if self._spread:
-            self._route(_SCATTER, indice).scatter(held, values)
-        else:
-            rows.assign(held, indice, values)
+        assign = self._exchange.scatter if self._spread else rows.assign
+        assign(held, indice, values)
 
     def get_sub_tensor(self, starts: Iterable[int], ends: Iterable[int]) -> "WholeMemoryTensor":
         """A window on the same memory. Ends are exclusive, and -1 stands for the edge."""
@@ -183,14 +178,10 @@ class WholeMemoryTensor:
         return mine
 
     def _checking(self) -> AbstractContextManager[None]:
-        return exchange.checking(self._comm) if self._spread else nullcontext()
-
-    def _route(self, kind: int, indices: Tensor) -> exchange.Route:
-        # Integers hash alike in every process.
-        call = hash((kind, self._serial, self._layout.offset, *self.shape))
-        return exchange.Route.plan(self._comm, self._layout, call, indices)
+        return self._exchange.checking() if self._spread else nullcontext()
 
     def _release(self) -> None:
         self._held = None
+        self._exchange.release()
         for child in list(self._children):
             child._release()

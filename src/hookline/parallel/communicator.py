@@ -33,6 +33,7 @@ class Communicator:
         self._group = None if group is None else weakref.ref(group)
         self._rank = 0 if group is None else group.rank()
         self._size = 1 if group is None else group.size()
+        self._backends = "" if group is None else dist.get_backend_config(group)
         self._failure: str | None = None
         self._process = os.getpid()
         self._hosts = self.all_gather_object(_host())
@@ -99,13 +100,12 @@ class Communicator:
         """Combine every rank's `tensor` in place, and return it."""
         if op not in _OPERATIONS:
             raise InputError(f"There is no reduction {op!r}. Choose from {tuple(_OPERATIONS)}.")
-        if self._size > 1:
-            staged = self._staged(tensor)
-            with self._talking() as group:
-                dist.all_reduce(staged, _OPERATIONS[op], group)
-            if staged.data_ptr() != tensor.data_ptr():
-                tensor.detach().copy_(staged)
-        return tensor
+        if self._size == 1:
+            return tensor
+        staged = self._staged(tensor)
+        with self._talking() as group:
+            dist.all_reduce(staged, _OPERATIONS[op], group)
+        return _unstaged(staged, tensor)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's rows, concatenated in rank order. Their numbers may differ."""
@@ -126,12 +126,19 @@ class Communicator:
             tensor.device
         )
 
-    def all_to_all(self, tensor: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def all_to_all(
+        self,
+        tensor: Tensor,
+        sent: Sequence[int],
+        received: Sequence[int],
+        out: Tensor | None = None,
+    ) -> Tensor:
         """Send the next `sent[r]` rows to each rank r, and return `received[r]` rows from each."""
+        if out is None:
+            out = tensor.new_empty(sum(received), *tensor.shape[1:])
         if self._size == 1:
-            return tensor
-        mine = self._staged(tensor)
-        theirs = mine.new_empty(sum(received), *mine.shape[1:])
+            return out.copy_(tensor)
+        mine, theirs = self._staged(tensor), self._staged(out)
         row_bytes = mine.shape[1:].numel() * mine.element_size()
         with self._talking() as group:
             dist.all_to_all_single(
@@ -141,7 +148,7 @@ class Communicator:
                 [count * row_bytes for count in sent],
                 group,
             )
-        return theirs.to(tensor.device)
+        return _unstaged(theirs, out)
 
     def all_gather_object(self, obj: Item) -> list[Item]:
         objects = [obj] * self._size
@@ -197,7 +204,7 @@ class Communicator:
 
     def _staged(self, tensor: Tensor) -> Tensor:
         """`tensor`, contiguous and on a device that the group serves: NCCL alone serves no CPU."""
-        if f"{tensor.device.type}:" not in dist.get_backend_config(self.group):
+        if f"{tensor.device.type}:" not in self._backends:
             tensor = tensor.to("cuda" if tensor.device.type == "cpu" else "cpu")
         return tensor.detach().contiguous()
 
@@ -222,6 +229,12 @@ class Communicator:
                 "was only slow, set HOOKLINE_TIMEOUT to more seconds."
             )
             raise StateError(self._failure) from error
+
+
+def _unstaged(staged: Tensor, tensor: Tensor) -> Tensor:
+    if staged.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(staged)
+    return tensor
 
 
 def _bytes(tensor: Tensor) -> Tensor:
