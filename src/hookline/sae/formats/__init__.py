@@ -4,23 +4,32 @@ from pathlib import Path
 
 from hookline._files import PathLike
 from hookline.errors import InputError
-from hookline.sae.formats import native
+from hookline.sae.formats import native, saelens, sparsify
 from hookline.sae.formats.files import saving
+from hookline.sae.formats.loading import load
+from hookline.sae.formats.weights import not_finite
 from hookline.sae.model import SparseAutoencoder
 
 __all__ = ["load", "save", "write"]
+
+_WRITERS = {"hookline": native, "saelens": saelens, "sparsify": sparsify}
 
 
 def save(
     sae: SparseAutoencoder, folder: PathLike, format: str = "hookline", *, overwrite: bool = False
 ) -> None:
     """Write `sae` to a new or empty folder, or with `overwrite` over an SAE of that format."""
-    if format != "hookline":
-        raise InputError(f"No SAE format is called {format!r}. Choose from: hookline.")
-    with saving(
-        Path(folder), native.CONFIG, native.WEIGHTS, "the SAE", overwrite=overwrite
-    ) as draft:
-        native.write(sae, draft)
+    if format not in _WRITERS:
+        raise InputError(f"Cannot write the format {format!r}. Choose from: {', '.join(_WRITERS)}.")
+    if name := not_finite(sae.state_dict()):
+        raise InputError(
+            f"The SAE's {name} holds NaN or infinity, so it was not saved. If it overflowed "
+            "float16, use bfloat16 or float32; if training diverged, lower the learning rate."
+        )
+    writer = _WRITERS[format]
+    names = writer.CONFIG, writer.WEIGHTS
+    with saving(Path(folder).expanduser(), *names, "the SAE", overwrite=overwrite) as draft:
+        writer.write(sae, draft)
 
 
 def write(sae: SparseAutoencoder, folder: PathLike) -> None:
@@ -28,7 +37,3 @@ def write(sae: SparseAutoencoder, folder: PathLike) -> None:
     names = native.CONFIG, native.WEIGHTS
     with saving(Path(folder), *names, "the SAE", overwrite=True, owned=True) as draft:
         native.write(sae, draft)
-
-
-def load(source: PathLike) -> SparseAutoencoder:
-    return native.read(Path(source))

@@ -26,10 +26,12 @@ class Seal(pydantic.BaseModel, frozen=True, extra="forbid"):
     checksum: str
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> Seal:
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+) -> Seal:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     try:
-        safetensors.torch.save_file(plain, path)
+        safetensors.torch.save_file(plain, path, metadata)
     except safetensors.SafetensorError as error:
         if found := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
@@ -87,7 +89,8 @@ def saving(
     a different pair needs `overwrite`.
     """
     present = [name for name in (config, weights) if (folder / name).exists()]
-    if not present and not owned:
+    # Libraries share the name of a config, so only the weights show whose folder it is.
+    if weights not in present and not owned:
         claim_folder(folder, what)
     with _draft(folder) as draft:
         yield draft

@@ -7,12 +7,33 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from hookline.errors import DamagedFileError
 from hookline.sae.architectures import architecture_named
 from hookline.sae.config import Provenance, SparseAutoencoderConfig
 from hookline.sae.formats.files import check_shapes
 from hookline.sae.model import SparseAutoencoder
 
 REMEDY = "Restore the SAE from a copy, download it again or train it again."
+
+
+def shapes_of(config: SparseAutoencoderConfig) -> dict[str, tuple[int, ...]]:
+    components = () if config.n_components is None else (config.n_components,)
+    width, latents = config.n_input_features, config.n_learned_features
+    vectors = ["encoder.bias", *architecture_named(config.architecture).vector_names]
+    return {
+        "tied_bias": (*components, width),
+        "encoder.weight": (*components, latents, width),
+        "decoder.weight": (*components, width, latents),
+        **dict.fromkeys(vectors, (*components, latents)),
+    }
+
+
+def not_finite(weights: Mapping[str, Tensor]) -> str | None:
+    """The name of a tensor that holds NaN or infinity. A threshold may be infinite."""
+    for name, tensor in weights.items():
+        if (tensor.isnan() if name == "threshold" else ~tensor.isfinite()).any():
+            return name
+    return None
 
 
 def assemble(
@@ -22,16 +43,9 @@ def assemble(
     provenance: Provenance | None = None,
 ) -> SparseAutoencoder:
     """The autoencoder with these weights, which have Hookline's names and came from `path`."""
-    components = () if config.n_components is None else (config.n_components,)
-    width, latents = config.n_input_features, config.n_learned_features
-    vectors = ["encoder.bias", *architecture_named(config.architecture).vector_names]
-    shapes = {
-        "tied_bias": (*components, width),
-        "encoder.weight": (*components, latents, width),
-        "decoder.weight": (*components, width, latents),
-        **dict.fromkeys(vectors, (*components, latents)),
-    }
-    check_shapes(weights, shapes, path, REMEDY)
+    check_shapes(weights, shapes_of(config), path, REMEDY)
+    if name := not_finite(weights):
+        raise DamagedFileError(f"{path} holds NaN or infinity in {name}. {REMEDY}")
     dtype = reduce(torch.promote_types, (tensor.dtype for tensor in weights.values()))
     alike = {name: tensor.to(dtype) for name, tensor in weights.items()}
     return SparseAutoencoder.from_weights(config, alike, provenance)

@@ -1,0 +1,110 @@
+"""`hookline convert`: an SAE in another format, or a store in another dtype."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hookline._console import format_bytes, is_first_rank
+from hookline.cli._shared import Json, print_json, print_table, print_text
+from hookline.errors import InputError
+
+_WEIGHT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+
+
+def convert(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE", help="An SAE (folder, file or hub name), a store or a .pt folder."
+        ),
+    ],
+    out: Annotated[Path, typer.Option(help="A new or empty folder for the result.")],
+    format: Annotated[
+        str | None, typer.Option(help="For an SAE: hookline (the default), saelens or sparsify.")
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(help="fp16, bf16, fp32 or, for a store, int8. [default: unchanged]"),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an SAE of that format in the folder.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Write an SAE in another format, or a store in another dtype."""
+    from hookline.store.chunks import is_chunk_folder
+    from hookline.store.manifest import MANIFEST
+
+    if not is_first_rank():
+        return
+    if not ((Path(source) / MANIFEST).exists() or is_chunk_folder(Path(source))):
+        _convert_sae(source, out, format or "hookline", dtype, overwrite, json)
+    elif format not in (None, "hookline") or overwrite:
+        raise InputError(
+            f"{source} is a store, and {'--overwrite' if overwrite else '--format'} is for SAEs. "
+            "Leave it out, and give a new folder and a --dtype."
+        )
+    else:
+        _convert_store(source, out, dtype, json)
+
+
+def _convert_sae(
+    source: str, out: Path, format: str, dtype: str | None, overwrite: bool, json: bool
+) -> None:
+    import torch
+
+    from hookline.sae import formats
+
+    sae = formats.load(source)
+    if dtype is not None:
+        if (name := _WEIGHT_DTYPES.get(dtype, dtype)) not in _WEIGHT_DTYPES.values():
+            raise InputError(f"An SAE cannot be {dtype}. Choose from: {', '.join(_WEIGHT_DTYPES)}.")
+        sae = sae.to(getattr(torch, name))
+    formats.save(sae, out, format, overwrite=overwrite)
+    config = sae.config
+    result: dict[str, Any] = {
+        "kind": "sae",
+        "path": str(out),
+        "format": format,
+        "architecture": config.architecture,
+        "width": config.n_input_features,
+        "latents": config.n_learned_features,
+        "dtype": str(sae.tied_bias.dtype).removeprefix("torch."),
+        **sae.provenance.model_dump(include={"model", "site"}),
+    }
+    if json:
+        print_json(result)
+    else:
+        print_text(
+            f"Wrote a {config.architecture} SAE ({result['width']:,} inputs, "
+            f"{result['latents']:,} latents, {result['dtype']}) to {out} in the {format} format."
+        )
+
+
+def _convert_store(source: str, out: Path, dtype: str | None, json: bool) -> None:
+    from hookline.store import convert_store, describe
+
+    before, after = describe(source), describe(convert_store(source, out, dtype))
+    sites = {
+        site: {
+            "dtype": after["columns"][site]["dtype"],
+            "added_fvu": after["health"].get(site, {}).get("added_fvu", 0.0),
+        }
+        for site in after["sites"]
+    }
+    if json:
+        sizes = {"rows": after["rows"], "bytes": after["bytes"], "source_bytes": before["bytes"]}
+        print_json({"kind": "store", "path": str(out), **sizes, "sites": sites})
+        return
+    print_text(
+        f"Wrote {after['rows']:,} rows to {out}: {format_bytes(after['bytes'])}, "
+        f"from {format_bytes(before['bytes'])}."
+    )
+    print_table(
+        [
+            (site, before["columns"][site]["dtype"], found["dtype"], f"{found['added_fvu']:.2g}")
+            for site, found in sites.items()
+        ],
+        ["Site", "From", "To", "Added FVU"],
+    )

@@ -1,0 +1,54 @@
+"""Fetching one SAE from the Hugging Face hub: `owner/repository[@revision][/subfolder]`."""
+
+import glob
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from hookline.errors import InputError
+
+_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?")
+
+
+class HubName(NamedTuple):
+    repository: str
+    revision: str | None
+    inside: PurePosixPath
+
+
+def parse(source: str) -> HubName | None:
+    """None for what can only be a local path, such as one whose first folder exists."""
+    found = _NAME.fullmatch(source)
+    if not found or ".." in source.split("/") or Path(source.partition("/")[0]).exists():
+        return None
+    return HubName(found[1], found[2], PurePosixPath((found[3] or "").lstrip("/")))
+
+
+def download(name: HubName, files: Iterable[PurePosixPath]) -> Path:
+    """Fetch those of `files` that exist, and give the repository's local folder."""
+    import huggingface_hub
+
+    patterns = [glob.escape(str(file)) for file in files]
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name.repository, revision=name.revision, allow_patterns=patterns
+        )
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        raise InputError(
+            f"{name.repository} is not a folder here, and fetching it from the Hugging Face hub "
+            f"failed ({cause}). Check the spelling and the connection; a private or gated "
+            "repository needs `hf auth login`."
+        ) from error
+    return Path(folder)
+
+
+def list_files(name: HubName) -> list[str]:
+    """The repository's files, or none if the hub cannot say: they only improve an error."""
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.list_repo_files(name.repository, revision=name.revision)
+    except Exception:
+        return []
