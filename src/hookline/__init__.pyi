@@ -26,6 +26,8 @@ from .training import train_saes as train_saes
 __version__: str
 from .analysis import Evaluation as Evaluation
 from .analysis import evaluate as evaluate
+from .analysis import plot_probes as plot_probes
+from .analysis import save_probes as save_probes
 from .collection import collect as collect
 from .collection import collect_from as collect_from
 from .feed import JaxIterator as JaxIterator
@@ -56,3 +58,6 @@ from .store import StoreWriter as StoreWriter
 from .store import convert_store as convert_store
 from .store import describe as describe
 from .store import open_store as open_store
+from .training import Probe as Probe
+from .training import train_probe as train_probe
+from .training import train_probes as train_probes

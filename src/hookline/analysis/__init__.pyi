@@ -1,2 +1,4 @@
 from .evaluation import Evaluation as Evaluation
 from .evaluation import evaluate as evaluate
+from .probe_plot import plot_probes as plot_probes
+from .probe_plot import save_probes as save_probes

@@ -9,8 +9,8 @@ from typing import Any
 import typer
 
 from hookline._console import is_first_rank, printable, say, verbose
-from hookline.cli import collect, evaluate, info, sites, train
-from hookline.errors import HooklineError
+from hookline.cli import collect, convert, evaluate, info, probe, sites, train
+from hookline.errors import HooklineError, HooklineWarning
 
 app = typer.Typer(
     help="Collect a model's activations, and train and explain sparse autoencoders and probes.",
@@ -29,6 +29,8 @@ app.command("collect")(collect.collect)
 app.command("info")(info.info)
 app.command("verify")(info.verify)
 app.command("eval")(evaluate.evaluate)
+app.command("probe")(probe.probe)
+app.command("convert")(convert.convert)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -38,6 +40,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with verbose(), warnings.catch_warnings():
+            warnings.simplefilter("default", HooklineWarning)
             warnings.showwarning = _show_warning
             app(arguments, prog_name="hookline")
     except (HooklineError, OSError) as error:

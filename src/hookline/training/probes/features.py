@@ -1,0 +1,108 @@
+"""A split's rows as blocks of standardised features, kept in memory as far as a budget goes."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookline.errors import InputError
+from hookline.store import Column
+
+# A block is multiplied twice in a pass, and at this size the second time finds it in cache.
+_VALUES_PER_BLOCK = 1 << 21
+
+
+class Reader:
+    """Turns rising row numbers into fresh float32 features, (n, width)."""
+
+    def __init__(
+        self,
+        column: Column,
+        device: torch.device,
+        encode: Callable[[Tensor], Tensor] | None = None,
+        widest: int = 1,
+    ) -> None:
+        """`widest` is the most numbers per row that `encode` or the caller will make."""
+        self.column, self.device, self._encode = column, device, encode
+        self.block_rows = max(16, _VALUES_PER_BLOCK // max(math.prod(column.shape[1:]), widest))
+
+    def __call__(self, rows: np.ndarray) -> Tensor:
+        column, start, stop = self.column, int(rows[0]), int(rows[-1]) + 1
+        if stop - start <= 2 * len(rows):  # One sequential read suits a cold disk.
+            raw = column.read_raw(start, stop).index_select(0, torch.from_numpy(rows - start))
+        else:
+            raw = column.gather_raw(rows)
+        features = column.decode(raw).reshape(len(rows), -1).to(self.device, torch.float32)
+        return features if self._encode is None else self._encode(features).float()
+
+    def places(self, count: int) -> list[slice]:
+        return [slice(at, at + self.block_rows) for at in range(0, count, self.block_rows)]
+
+
+class Features:
+    """Iterates over (place in the split, block). What is cached never changes a result."""
+
+    def __init__(
+        self, read: Reader, rows: np.ndarray, budget: int, like: "Features | None" = None
+    ) -> None:
+        """Standardised by the rows' own mean and deviation, or by those of `like`."""
+        self._read, self._rows, self._budget = read, rows, budget
+        self.places = read.places(len(rows))
+        self._cached: list[Tensor] = []
+        self.cached_bytes, self.device = 0, read.device
+        self.centre: Tensor
+        self.scale: Tensor
+        self.centre, self.scale = self._measure() if like is None else (like.centre, like.scale)
+        self.width = len(self.centre)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
+        for number, place in enumerate(self.places):
+            if number < len(self._cached):
+                yield place, self._cached[number]
+            else:
+                block = self._standardise(self._read(self._rows[place]))
+                yield place, self._keep(number, self._checked(block))
+
+    def sample(self, count: int) -> Tensor:
+        """About `count` rows, spread evenly."""
+        rows = self._rows[:: max(1, len(self) // count)]
+        blocks = [self._read(rows[place]) for place in self._read.places(len(rows))]
+        return self._standardise(torch.cat(blocks))
+
+    def _standardise(self, block: Tensor) -> Tensor:
+        return block.sub_(self.centre).mul_(self.scale)
+
+    def _keep(self, number: int, block: Tensor) -> Tensor:
+        if number == len(self._cached) and self.cached_bytes + block.nbytes <= self._budget:
+            self._cached.append(block)
+            self.cached_bytes += block.nbytes
+        return block
+
+    def _measure(self) -> tuple[Tensor, Tensor]:
+        # Sums round a typical value lose nothing to a large mean, and are 0 for a constant.
+        typical = self._read(self._rows[:15]).median(0).values
+        total, squares = torch.zeros(2, len(typical), dtype=torch.float64)
+        for number, place in enumerate(self.places):
+            offsets = self._keep(number, self._read(self._rows[place])) - typical
+            total += offsets.sum(0).cpu()
+            squares += offsets.square_().sum(0).cpu()
+        shift = total / len(self)
+        variance = self._checked(squares / len(self) - shift**2)
+        self.centre = typical + shift.to(typical)
+        self.scale = torch.where(variance > 0, variance.rsqrt(), 0).to(typical)
+        for block in self._cached:
+            self._standardise(block)
+        return self.centre, self.scale
+
+    def _checked(self, values: Tensor) -> Tensor:
+        if not values.sum().isfinite():
+            raise InputError(
+                f"{self._read.column.name!r} holds NaN, infinity or values too large to square. "
+                "Collect it again, or leave those rows out with subset=."
+            )
+        return values
