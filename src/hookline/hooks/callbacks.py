@@ -48,6 +48,11 @@ class HookFactory:
         def hook(*arguments: Any) -> Any:
             given = dict(zip(way.parameters, arguments, strict=True))
             subject = given[way.subject]
+            if getattr(given["module"], "_is_replica", False):
+                raise StateError(
+                    f"{key!r} would hold the share of just one DataParallel replica. "
+                    "Use hookline.capture, which joins the shares in order."
+                )
             if callback is not None:
                 value = callback(**given, key=key, direction=direction)
             else:
@@ -70,11 +75,9 @@ class HookFactory:
 
         def hook(*arguments: Any) -> Any:
             given = dict(zip(way.parameters, arguments, strict=True))
-            new = value.resolve() if isinstance(value, CacheProxy) else value
-            # The model may write into what it is given, and the caller still holds this.
-            new = values.snapshot(new, detach=False) if callback is None else new
+            new = held = value.resolve() if isinstance(value, CacheProxy) else value
             if callback is not None:
-                new = callback(**given, value=new, direction=direction)
+                new = callback(**given, value=held, direction=direction)
             if new is None:
                 return None
             old = given[way.subject]
@@ -84,6 +87,9 @@ class HookFactory:
                     f"Cannot set a value of type {type(new).__name__}: the original value was of "
                     f"type {type(old).__name__}. Inputs and gradients are tuples, as in (tensor,)."
                 )
+            # The model may write into what it is given, and the caller still holds the value.
+            kept = set(map(id, values.tensors(held)))
+            new = values.map_tensors(lambda one: one.clone() if id(one) in kept else one, new)
             if direction != "fwd_pre_kwargs" or _is_args_and_kwargs(new):
                 return new
             return new, given["kwargs"]

@@ -8,12 +8,13 @@ from typing import Any
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictModuleBase
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from hookline.errors import InputError, StateError
 from hookline.hooks.callbacks import Key
 from hookline.hooks.eager import eager
-from hookline.hooks.handles import MultiHookHandle, Removable
-from hookline.hooks.modules import HookedModule
+from hookline.hooks.handles import MultiHookHandle, Removable, is_live, remove_new_on_failure
+from hookline.hooks.modules import HookedModule, as_td_module
 from hookline.hooks.paths import merge_paths
 
 InKeys = list[Key] | dict[Key, str] | None
@@ -34,13 +35,13 @@ class HookingContext:
         self._module: Any = module
         self._extra_relative_path = ""
         if not isinstance(module, TensorDictModuleBase):
-            self._module = TensorDictModule(module, in_keys or ["input"], out_keys or ["output"])
+            self._module = as_td_module(module, in_keys or ["input"], out_keys or ["output"])
             self._extra_relative_path = "module"
         self._in_keys, self._out_keys = self._module.in_keys, self._module.out_keys
         self._in_context = self._managed_by_context_manager = self._prepared = False
         self._hooked_module: Any = None
         self._handle: Removable | None = None
-        self._adopted: list[Removable] | None = None
+        self._adopted: list[RemovableHandle] = []
         self._undo: list[Callable] = []  # not an ExitStack: a live Interceptor has to pickle
 
     def __enter__(self) -> HookedModule:
@@ -96,7 +97,7 @@ class HookingContext:
             for factory in self._pre_factories:
                 context = factory.prepare(self._working, self._in_keys, self._out_keys)
                 self._working = self._hold(context)
-            self._undo += [self._restore, self._unhook]
+            self._undo += [self._restore, self._remove_adopted, self._unhook]
             self._hooked_module = self._factory._spawn_hooked_module(
                 self._prepare(), self, self._extra_relative_path
             )
@@ -128,25 +129,22 @@ class HookingContext:
         return self._working if restored is None else restored
 
     def _hook(self) -> None:
-        self._adopted = adopted = []
-        try:
-            handle = self._factory._hook_module(self._hooked_module)
-        except BaseException:
-            MultiHookHandle(adopted).remove()
-            raise
-        finally:
-            self._adopted = None
-        self._handle = MultiHookHandle(adopted if handle is None else [*adopted, handle])
+        with remove_new_on_failure(self._hooked_module):
+            self._handle = self._factory._hook_module(self._hooked_module) or MultiHookHandle()
 
     def _unhook(self) -> None:
         handle, self._handle = self._handle, None
         if handle is not None:
             handle.remove()
 
-    def _adopt(self, handle: Removable) -> None:
-        """Note a hook that the factory is adding: if it then fails, it returns no handles."""
-        if self._adopted is not None:
-            self._adopted.append(handle)
+    def _adopt(self, handle: RemovableHandle) -> None:
+        """Hooks added through the hooked module end with the context, if nobody removes them."""
+        if self._in_context:
+            self._adopted = [*filter(is_live, self._adopted), handle]
+
+    def _remove_adopted(self) -> None:
+        handles, self._adopted = self._adopted, []
+        MultiHookHandle(handles).remove()
 
 
 class HookingContextWithCache(HookingContext):

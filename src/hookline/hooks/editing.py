@@ -36,16 +36,14 @@ class Editor(SiteHooks):
                 "cannot be counted. Turn checkpointing off, or edit every call with @all."
             )
         if site.is_gradient:
-            return self._taps.tap(site, carried, partial(self._apply_to_gradient, site))
+            return self._taps.tap(site, carried, partial(self._apply, site))
         route = site.route(carried)
         return values.replace(carried, route, self._apply(site, values.fetch(carried, route)))
 
-    def _apply_to_gradient(self, site: Site, gradient: Tensor) -> Tensor:
-        # Autograd may have handed the same tensor to other branches.
-        return self._apply(site, gradient.clone())
-
-    def _apply(self, site: Site, tensor: Tensor) -> Tensor:
+    def _apply(self, site: Site, original: Tensor) -> Tensor:
         self.reached.add(site.name)
+        # The function may write into its argument, which other branches of the model share.
+        tensor = copy = original.clone()
         for function in self._functions[site.name]:
             tensor = function(tensor)
             if not isinstance(tensor, Tensor):
@@ -53,6 +51,8 @@ class Editor(SiteHooks):
                     f"The edit of site {site.name!r} returned {type(tensor).__name__}. "
                     "It must return the tensor that the model goes on with."
                 )
+            # Whatever runs next may write into the result, which may be a value the caller keeps.
+            tensor = copy = tensor if tensor is copy else tensor.clone()
         return tensor
 
 

@@ -16,14 +16,13 @@ from hookline.errors import InputError, StateError
 from hookline.hooks import values
 from hookline.hooks.sites import Site
 
+# Copied input -> (the caller's tensor, the copy's version). Shared, because contexts nest.
+_originals = WeakIdKeyDictionary()
+
 
 class GradientTaps:
     def __init__(self) -> None:
         self._removed = False
-        self._originals = WeakIdKeyDictionary()  # copied input -> (the caller's tensor, version)
-
-    def __reduce__(self) -> tuple:
-        return type(self), ()
 
     def remove(self) -> None:
         """Graphs outlive the context, so their hooks are silenced, not hunted down."""
@@ -39,20 +38,18 @@ class GradientTaps:
         if hook is not None:
             copy.register_hook(lambda grad: None if self._removed or grad is None else hook(grad))
         if site.at_input:
-            self._originals[copy] = (tensor, copy._version)
+            _originals[copy] = (tensor, copy._version)
         return values.replace(carried, route, copy)
 
-    def write_back(self, module: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
-        """If the module changed its copied input in place, its caller must see the change."""
 
-        def restore(copy: Tensor) -> Tensor:
-            original, version = self._originals.pop(copy, (None, copy._version))
+def write_back(module: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
+    """A forward hook: if the module changed a copied input in place, its caller must see that."""
+    for copy in values.tensors((args, kwargs)):
+        while copy in _originals:  # several sites may have tapped the same input
+            original, version = _originals.pop(copy)
             if copy._version != version:
                 original.copy_(copy)
-                restore(original)  # two sites may have tapped the same input
-            return copy
-
-        values.map_tensors(restore, (args, kwargs))
+            copy = original
 
 
 def _check_differentiable(site: Site, tensor: Tensor) -> None:

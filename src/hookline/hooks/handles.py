@@ -1,9 +1,9 @@
-"""Put hooks on modules and take them off. Every hook in Hookline is registered here."""
+"""Put hooks on modules and take them off."""
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from torch import nn
@@ -61,6 +61,25 @@ def register_hook_to_module(
     return module.register_forward_pre_hook(hook, prepend=prepend, with_kwargs=with_kwargs)
 
 
+def is_live(handle: RemovableHandle) -> bool:
+    return handle.id in (handle.hooks_dict_ref() or ())
+
+
+@contextmanager
+def remove_new_on_failure(root: nn.Module) -> Iterator[None]:
+    """Code that fails halfway returns no handles, so find its hooks by their numbers."""
+    first = RemovableHandle.next_id
+    try:
+        yield
+    except BaseException:
+        for module in root.modules():
+            for name, table in vars(module).items():
+                if name.startswith(("_forward_", "_backward_")) and isinstance(table, dict):
+                    for key in [key for key in table if isinstance(key, int) and key >= first]:
+                        del table[key]
+        raise
+
+
 class Removable(Protocol):
     def remove(self) -> None: ...
 
@@ -107,23 +126,22 @@ class MethodHook:
     """
 
     def __init__(self, module: nn.Module, name: str, around: Callable) -> None:
-        self._attributes, self._name, self._around = vars(module), name, around
-        self._shadowed = name in self._attributes
+        self._module, self._name, self._around = module, name, around
+        self._shadowed = name in vars(module)
         self.__wrapped__ = getattr(module, name)  # `generate` inspects the signature of `forward`
-        self._attributes[name] = self
+        vars(module)[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._around(self.__wrapped__, *args, **kwargs)
 
     def remove(self) -> None:
         self._around = _call  # someone may have wrapped us since, and then we have to stay
-        while isinstance(top := self._attributes.get(self._name), MethodHook):
-            if top._around is not _call:
-                break
+        attributes = vars(self._module)
+        while isinstance(top := attributes.get(self._name), MethodHook) and top._around is _call:
             if top._shadowed:
-                self._attributes[self._name] = top.__wrapped__
+                attributes[self._name] = top.__wrapped__
             else:
-                del self._attributes[self._name]
+                del attributes[self._name]
 
 
 def _call(method: Callable, /, *args: Any, **kwargs: Any) -> Any:

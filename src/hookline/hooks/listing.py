@@ -22,7 +22,7 @@ class SiteInfo(NamedTuple):
 
 
 def list_sites(model: nn.Module, /, *args: Any, **kwargs: Any) -> list[SiteInfo]:
-    """Every hookable path, from one call `model(*args, **kwargs)` in eval mode, without gradients."""
+    """Every hookable path, from one call of the model in eval mode and without gradients."""
     found = {
         path: module
         for path, module in named_submodules(model).items()

@@ -1,5 +1,6 @@
 """`HookedModule`, a model whose submodules are read and set by path, and its deferred runs."""
 
+import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -22,9 +23,23 @@ from hookline.hooks.handles import (
     register_hook_to_module,
 )
 from hookline.hooks.paths import resolve_submodule_path
+from hookline.parallel import unwrap
 
 if TYPE_CHECKING:
     from hookline.hooks.contexts import HookingContext
+
+
+def as_td_module(module: Callable, in_keys: Any, out_keys: Any, **options: Any) -> TensorDictModule:
+    """Wrap `module`. A dict `in_keys` may be `{argument: key}` or `{key: argument}`.
+
+    tensordict has read it both ways. The first, today's, wins unless the other fits better.
+    """
+    if isinstance(in_keys, dict) and "out_to_in_map" not in options:
+        function = unwrap(module).forward if isinstance(module, nn.Module) else module
+        arguments = set(inspect.signature(function).parameters)
+        left, right = arguments & set(in_keys), arguments & set(in_keys.values())
+        options["out_to_in_map"] = len(left) >= len(right)
+    return TensorDictModule(module, in_keys, out_keys, **options)
 
 
 class HookedModule(TensorDictModuleWrapper):
@@ -52,7 +67,7 @@ class HookedModule(TensorDictModuleWrapper):
         hooking_context: "HookingContext | None" = None,
         **kwargs: Any,
     ) -> Self:
-        return cls(TensorDictModule(module, in_keys, out_keys, **kwargs), hooking_context)
+        return cls(as_td_module(module, in_keys, out_keys, **kwargs), hooking_context)
 
     @property
     def hooking_context(self) -> "HookingContext | None":

@@ -1,10 +1,12 @@
 """Follow a model's passes: which call of which site is running, and in which replica."""
 
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from torch import nn
 
 from hookline.errors import InputError, StateError
 from hookline.hooks.contexts import HookingContextFactory
-from hookline.hooks.gradients import GradientTaps
+from hookline.hooks.gradients import GradientTaps, write_back
 from hookline.hooks.handles import MethodHook, MultiHookHandle, Removable, register_hook_to_module
 from hookline.hooks.modules import HookedModule
 from hookline.hooks.paths import wrapper_chain
@@ -36,13 +38,14 @@ class Pass:
     """One call of the model. Calls that bypass it, such as `model.forward(x)`, share a pass."""
 
     depth: int = 0  # how many of the model and its wrappers are running; 0 when bypassed
+    frame: FrameType | None = None  # of the outermost of them, while it runs
     catching: bool = False  # whether a cut would be caught
     calls: Counter[tuple[str, int]] = field(default_factory=Counter)  # by site and replica
     kept: dict[str, dict[Share, Any]] = field(default_factory=dict)
 
     def has(self, name: str) -> bool:
         shares = self.kept.get(name)
-        return bool(shares) and len(shares) == next(iter(shares)).total  # type: ignore[arg-type]
+        return shares is not None and any(share.total == len(shares) for share in shares)
 
 
 class SiteHooks(HookingContextFactory):
@@ -51,22 +54,27 @@ class SiteHooks(HookingContextFactory):
     def __init__(self, model: nn.Module, patterns: Any) -> None:
         super().__init__()
         self.model, self.sites = model, find_sites(model, patterns)
-        self.reset()
-
-    def reset(self) -> None:
         self.latest: Pass | None = None
         self.reached: set[str] = set()
         self._open: dict[int, Pass] = {}  # by thread
         self._taps = GradientTaps()
         self._graph_task = torch._C._current_graph_task_id()
+        self._live = True
+        self._ran = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "latest": None, "_open": {}, "_taps": GradientTaps()}
+        """A model copied inside the block copies its hooks, and nothing would ever remove those."""
+        return {"_live": False, "_open": {}, "latest": None}
+
+    def remove(self) -> None:
+        self._taps.remove()
+        while self._open:
+            self._open.popitem()[1].frame = None
 
     def check_reached(self) -> None:
         """Once the model has run, refuse to let a site go by that never did anything."""
         for site in self.sites:
-            if self.latest is not None and site.name not in self.reached:
+            if self._ran and site.name not in self.reached:
                 raise InputError(self.absence(site, self.latest))
 
     def absence(self, site: Site, current: Pass | None) -> str:
@@ -83,6 +91,11 @@ class SiteHooks(HookingContextFactory):
                 f"Site {site.name!r} is missing: its module ran {calls} time(s) in the pass, and "
                 "calls count from @0."
             )
+        if not current.depth:
+            return (
+                f"Site {site.name!r} did not run when part of the model was called directly. "
+                "Call the whole model, as model(x), or leave the site out."
+            )
         return (
             f"Site {site.name!r} did not run in the pass: the model skipped that module, or used "
             "its weights without calling it. list_sites(model, ...) shows what runs."
@@ -98,6 +111,9 @@ class SiteHooks(HookingContextFactory):
     def _allows_repeats(self, current: Pass) -> bool:
         return False
 
+    def _starting(self) -> None:
+        """The model is about to be called."""
+
     def _finished(self, current: Pass) -> None:
         """The model returned."""
 
@@ -105,7 +121,7 @@ class SiteHooks(HookingContextFactory):
         return MultiHookHandle.all_or_none(self._register())
 
     def _register(self) -> Iterator[Removable]:
-        yield self._taps
+        yield self
         for site in self.sites:
             if site.at_input:
                 hook = partial(self._on_input, site)
@@ -113,9 +129,7 @@ class SiteHooks(HookingContextFactory):
             else:
                 yield register_hook_to_module(site.module, partial(self._on_output, site), "fwd")
             if site.side == "grad_input":
-                yield register_hook_to_module(
-                    site.module, self._taps.write_back, "fwd_kwargs", True
-                )
+                yield register_hook_to_module(site.module, write_back, "fwd_kwargs", prepend=True)
         for layer in wrapper_chain(self.model):
             yield register_hook_to_module(layer, self._on_call, "fwd_pre", prepend=True)
             yield register_hook_to_module(layer, self._on_return, "fwd")
@@ -128,24 +142,32 @@ class SiteHooks(HookingContextFactory):
         return torch._C._current_graph_task_id() != self._graph_task
 
     def _own_pass(self, module: nn.Module) -> Pass | None:
-        return self._open.get(threading.get_ident()) if _share(module) is WHOLE else None
+        """The pass that this thread is in. A replica is only a part of its wrapper's pass."""
+        return None if "_is_replica" in vars(module) else self._open.get(threading.get_ident())
 
     def _on_call(self, module: nn.Module, args: Any) -> None:
-        if (current := self._own_pass(module)) is not None:
+        if not self._live or _share(module) is not WHOLE or self._recomputing():
+            return
+        current = self._own_pass(module)
+        # Ctrl-C skips even the hooks that are always called, and so leaves its pass open.
+        if current is not None and _is_running(current.frame):
             current.depth += 1
-        elif _share(module) is WHOLE and not self._recomputing():
-            self.latest = self._open[threading.get_ident()] = Pass(depth=1)
+        else:
+            self._starting()
+            self.latest = self._open[threading.get_ident()] = Pass(1, sys._getframe(1))
 
     def _on_return(self, module: nn.Module, args: Any, output: Any) -> None:
         if (current := self._own_pass(module)) is not None and current.depth == 1:
             self._finished(current)
+            self._ran = True
 
     def _on_leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if "_is_replica" not in vars(module) and (current := self._own_pass(module)) is not None:
-            if current.depth == 1:
-                del self._open[threading.get_ident()]
-            else:
-                current.depth -= 1
+        if (current := self._own_pass(module)) is None:
+            return
+        if current.depth == 1:
+            self._open.pop(threading.get_ident()).frame = None
+        else:
+            current.depth -= 1
 
     def _on_input(self, site: Site, module: nn.Module, args: tuple, kwargs: dict) -> Any:
         return self._fire(site, module, (args, kwargs))
@@ -154,6 +176,8 @@ class SiteHooks(HookingContextFactory):
         return self._fire(site, module, output)
 
     def _fire(self, site: Site, module: nn.Module, carried: Any) -> Any:
+        if not self._live:
+            return None
         share = _share(module)
         if self._recomputing():
             return self._visit(site, carried, None, share)
@@ -166,8 +190,15 @@ class SiteHooks(HookingContextFactory):
 
     def _bypassing(self) -> Pass:
         if self.latest is None or self.latest.depth:
-            self.latest = Pass()
+            self.latest, self._ran = Pass(), True
         return self.latest
+
+
+def _is_running(frame: FrameType | None) -> bool:
+    caller: FrameType | None = sys._getframe()
+    while caller is not None and caller is not frame:
+        caller = caller.f_back
+    return caller is not None
 
 
 def _ran_twice(site: Site, current: Pass) -> str:

@@ -40,7 +40,7 @@ def parse_path(path: str) -> list[Step]:
             raise _invalid(path, _syntax_problem(path[position:]))
         position = match.end()
         if name := match["name"] or match["odd"]:
-            if name.startswith("__") and name.endswith("__"):
+            if re.fullmatch("__.+__", name):
                 raise _invalid(path, f"{name} belongs to Python, not to the model.")
             steps.append(Name(name))
         elif match["quote"]:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from hookline.errors import HooklineWarning, InputError
+from hookline.hooks.contexts import HookingContext
 from hookline.hooks.eager import eager
 from hookline.hooks.passes import Pass
 from hookline.hooks.recording import Recorder
@@ -20,6 +21,9 @@ class _LatestOutputs(Recorder):
     def __init__(self, model: nn.Module, paths: Iterable[str], detach: bool) -> None:
         super().__init__(model, paths, whole=True)
         self._detach = detach
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "latest": None, "_open": {}}  # a copied Interceptor goes on working
 
     def _allows_repeats(self, current: Pass) -> bool:
         return True
@@ -37,6 +41,10 @@ class Interceptor(nn.Module):
     Attributes that it lacks are the model's, to read and to assign, and so are state-dict keys.
     """
 
+    _module: nn.Module
+    _recorder: _LatestOutputs
+    _context: HookingContext
+
     def __init__(
         self, module: nn.Module, intercept_paths: Iterable[str], detach: bool = True
     ) -> None:
@@ -48,10 +56,6 @@ class Interceptor(nn.Module):
         self.register_state_dict_post_hook(_drop_prefix)
         self.register_load_state_dict_pre_hook(_add_prefix)
 
-    _module: nn.Module
-    _recorder: _LatestOutputs
-    _context: Any
-
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self._context._in_context:
@@ -62,7 +66,7 @@ class Interceptor(nn.Module):
 
     @property
     def outputs(self) -> dict[str, Any] | None:
-        """Path -> output, with tuples as lists; None for a path that the latest call did not run."""
+        """Path -> output, with tuples as lists; None where the latest call skipped the path."""
         return self._intercepted() if self._context._in_context else None
 
     def interceptor_clear(self) -> None:
@@ -85,12 +89,13 @@ class Interceptor(nn.Module):
         self.reduce()
 
     def __getattr__(self, name: str) -> Any:
-        children = vars(self).get("_modules", {})  # absent while being unpickled
-        if name in children:
-            return children[name]
-        if "_module" not in children or name.startswith("__"):
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
-        return getattr(children["_module"], name)
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            # `copy` and `pickle` probe for special methods, and do so before `_module` is there.
+            if name == "_module" or name.startswith("__"):
+                raise
+        return getattr(self._module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         ours = name in vars(self) or name in self._modules or hasattr(type(self), name)
@@ -118,6 +123,10 @@ class Prober(Interceptor):
     A call returns `(result, {path: probe output})`, or the result alone.
     """
 
+    _probes: nn.ModuleDict
+    _names: dict[str, str]  # path -> the name of its probe in `_probes`
+    _probe_outputs: dict[str, Any] | None
+
     def __init__(
         self,
         module: nn.Module,
@@ -126,7 +135,7 @@ class Prober(Interceptor):
     ) -> None:
         # A module's name cannot hold a dot, so the probe of `h.2` is the child `h/2`.
         children = nn.ModuleDict()
-        names = {}
+        names: dict[str, str] = {}
         for pattern, probe in probes.items():
             name = pattern.replace(".", "/") or "/"
             if not isinstance(probe, nn.Module | None):
@@ -138,10 +147,6 @@ class Prober(Interceptor):
         super().__init__(module, list(names))
         self._modules["_probes"] = children
         vars(self).update(_names=names, _return_in_forward=return_in_forward, _probe_outputs=None)
-
-    _probes: nn.ModuleDict
-    _names: dict[str, str]
-    _probe_outputs: dict[str, Any] | None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.probes_clear()

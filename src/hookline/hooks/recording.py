@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hookline.errors import InputError
+from hookline.errors import InputError, StateError
 from hookline.hooks import values
 from hookline.hooks.callbacks import EarlyStoppingException
 from hookline.hooks.handles import MethodHook, Removable
@@ -55,8 +55,6 @@ class Recorder(SiteHooks):
         return shares[WHOLE]
 
     def _register(self) -> Iterator[Removable]:
-        with _recorders_lock:
-            _recorders.add(self)
         yield from super()._register()
         if self._stop:
             yield MethodHook(self.model, "forward", self._forward_until_cut)
@@ -78,6 +76,15 @@ class Recorder(SiteHooks):
             shares.pop(WHOLE, None)  # what `read` joined before this, a second, backward pass
         shares[share] = values.snapshot(value, detach=self._detach)
         self.reached.add(site.name)
+
+    def _starting(self) -> None:
+        if self._open.keys() - {threading.get_ident()}:
+            raise StateError(
+                "Two threads are calling the model at once, and their values would be mixed up. "
+                "Take turns, or give each thread its own copy of the model."
+            )
+        with _recorders_lock:
+            _recorders.add(self)
 
     def _finished(self, current: Pass) -> None:
         for site in self.sites:

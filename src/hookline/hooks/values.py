@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -31,10 +31,14 @@ def rebuild(container: Any, changes: dict[Any, Any]) -> Any:
     if isinstance(container, tuple):
         items = [changes.get(index, item) for index, item in enumerate(container)]
         return getattr(container, "_make", type(container))(items)
+    if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
+        return type(container)({**container, **changes})  # type: ignore[call-arg]
     result = container.copy() if isinstance(container, TensorDictBase) else copy.copy(container)
-    assign = type(result).__setitem__ if isinstance(result, Mapping | list) else object.__setattr__  # type: ignore[attr-defined]
     for key, part in changes.items():
-        assign(result, key, part)
+        if isinstance(result, MutableMapping | list):
+            result[key] = part
+        else:
+            object.__setattr__(result, key, part)  # the dataclass may be frozen
     return result
 
 
@@ -75,6 +79,13 @@ def replace(value: Any, route: Route, new: Any) -> Any:
     return rebuild(value, {route[0]: replace(parts(value)[route[0]], route[1:], new)})
 
 
+def tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    for part in parts(value).values():
+        yield from tensors(part)
+
+
 def map_tensors(function: Callable[..., Any], value: Any, *alike: Any) -> Any:
     """Apply `function` to each tensor of `value`, with the matching tensors of `alike`."""
     if isinstance(value, Tensor):
@@ -102,8 +113,8 @@ def join(shares: Sequence[Any], dim: int) -> Any:
     """The shares of a batch as one value on the first's device, as `DataParallel` gathers them."""
 
     def concatenate(first: Tensor, *rest: Tensor) -> Tensor:
-        tensors = [first, *(tensor.to(first.device) for tensor in rest)]
-        return torch.cat(tensors, dim) if first.ndim else torch.stack(tensors)
+        pieces = [first, *(tensor.to(first.device) for tensor in rest)]
+        return torch.cat(pieces, dim) if first.ndim else torch.stack(pieces)
 
     return map_tensors(concatenate, *shares)
 
