@@ -57,8 +57,13 @@ def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) ->
         table.add_column(Text(printable(title)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
-    if is_first_rank():
-        console = Console()
-        if not console.is_terminal:
-            console.width = 10_000
+    if not is_first_rank():
+        return
+    console = Console()
+    if console.is_terminal:
         console.print(table)
+        return
+    console.width = 10_000
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))

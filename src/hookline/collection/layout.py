@@ -50,8 +50,9 @@ class Layout:
 
     def note_labels(self, batch: Batch) -> None:
         """Number string labels in the order they appear. Every rank sees every batch for this."""
-        if "target" in self.extras and is_texts(batch.targets):
-            for label in batch.targets:
+        targets: Any = batch.targets
+        if "target" in self.extras and is_texts(targets):
+            for label in targets:
                 self.labels.setdefault(str(label), len(self.labels))
 
     def piece(self, number: int, digest: int, batch: Batch, result: Result) -> Piece:

@@ -1,6 +1,7 @@
 """`collect_from`: a Hugging Face model, over text or images."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -45,6 +46,7 @@ def collect_from(
     that the data has. `pool` ("mean", "first" or "last") makes one row of each sequence.
     """
     encoding = storage_dtype(dtype)
+    layout = Layout("tokens", pool, max_norm=max_norm)
     with get_global_communicator().agree():
         if not isinstance(model, sources.LoadedModel):
             model = sources.load_model(model, device=device, revision=revision)
@@ -65,10 +67,9 @@ def collect_from(
     if source.exhausted:
         say(f"The data has only {source.rows:,} of the {tokens:,} tokens asked for. Taking those.")
     first = source[0]
-    layout = Layout(
+    layout = replace(
+        layout,
         rows="tokens" if first.mask is not None else "patches",
-        pool=pool,
-        max_norm=max_norm,
         extras=() if first.targets is None else ("target",),
     )
     provenance = Provenance(

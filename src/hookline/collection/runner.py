@@ -39,8 +39,9 @@ class Runner:
         example: Batch | None = None,
     ) -> None:
         # DDP's forward pass talks to the other ranks, which are each on a batch of their own.
-        ddp = isinstance(model, nn.parallel.DistributedDataParallel)
-        self.model, self.sites = model.module if ddp else model, list(sites)
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module
+        self.model, self.sites = model, list(sites)
         self._predict, self._whole, self._example = predict, whole, example
         self._hooks = ExitStack()
         self._tried = False

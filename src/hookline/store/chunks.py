@@ -16,7 +16,7 @@ from hookline.errors import DamagedFileError, InputError
 from hookline.store.codecs import plan_columns
 from hookline.store.manifest import Manifest, Provenance, Shard
 from hookline.store.mapping import MOST_MAPPED_SHARDS, spans
-from hookline.store.trees import digest, is_texts, leaves, map_leaves
+from hookline.store.trees import as_bytes, digest, is_texts, leaves, map_leaves
 
 INFO = "info.json"
 OUTPUTS = "intercepted_outputs"
@@ -153,8 +153,7 @@ class ChunkRows:
 
     def _bytes(self, number: int, rows: slice | torch.Tensor) -> torch.Tensor:
         chosen = self._chunks.columns(number)[self._name][rows]
-        copy = torch.empty(len(chosen), chosen.shape[1:].numel(), dtype=chosen.dtype)
-        return copy.copy_(chosen.reshape(copy.shape)).view(torch.uint8)
+        return as_bytes(chosen).view(len(chosen), -1)
 
     def read(self, start: int, stop: int, out: torch.Tensor) -> None:
         for number, within, target in spans(self._chunks.starts, start, stop):
@@ -166,6 +165,8 @@ class ChunkRows:
             places = np.flatnonzero(numbers == number)
             within = torch.from_numpy(indices[places] - self._chunks.starts[number])
             out[places] = self._bytes(number, within)
+
+    read_rows = gather
 
 
 def has_samples(leaf: Any) -> bool:

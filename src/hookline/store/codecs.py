@@ -9,6 +9,7 @@ import torch
 from hookline.errors import InputError
 from hookline.store.manifest import ITEM_BYTES, Calibration, ColumnSpec
 from hookline.store.statistics import Statistics
+from hookline.store.trees import as_bytes
 
 DTypeLike = str | torch.dtype | None
 
@@ -142,7 +143,7 @@ class Codec:
             stored = self.decode(raw)
         else:
             stored = rows.to(self.dtype)
-            raw = stored.flatten().contiguous().view(torch.uint8).view(len(rows), -1)
+            raw = as_bytes(stored).view(len(rows), -1)
         if stored.is_floating_point() and not _finite(stored):
             _check_finite(self.spec.name, rows)
             wider = "bf16" if self.dtype == torch.float16 else "a wider dtype"

@@ -30,6 +30,8 @@ class RawRows(Protocol):
 
     def gather(self, indices: np.ndarray, out: torch.Tensor) -> None: ...
 
+    def read_rows(self, indices: np.ndarray, out: torch.Tensor) -> None: ...
+
 
 class Column:
     """Indexes like a tensor, along its rows. What it returns is a copy, and yours to change."""
@@ -75,11 +77,14 @@ class Column:
         """Rows from the (n, row_bytes) bytes that `gather_raw` and `read_raw` give."""
         return self._codec.decode(raw)
 
-    def gather_raw(self, indices: Indices, out: torch.Tensor | None = None) -> torch.Tensor:
+    def gather_raw(
+        self, indices: Indices, out: torch.Tensor | None = None, *, mapped: bool = True
+    ) -> torch.Tensor:
+        """`mapped=False` suits rows that come in runs and are not in memory."""
         rows = row_numbers(indices, len(self))
         out = self._buffer(len(rows), out)
         if len(rows):
-            self._raw.gather(rows, out)
+            (self._raw.gather if mapped else self._raw.read_rows)(rows, out)
         return out
 
     def read_raw(self, start: int, stop: int, out: torch.Tensor | None = None) -> torch.Tensor:

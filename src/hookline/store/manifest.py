@@ -136,6 +136,11 @@ class Manifest(_Frozen):
             raise ValueError("two columns share a name or a folder")
         if self.rows != sum(shard.rows for shard in self.shards):
             raise ValueError("the shards' rows do not add up to the store's")
+        channels = {column.name: column.channels for column in self.columns}
+        for name, part in self.statistics.items():
+            by_position = len(part.rows_by_position) == len(part.norm_sum_by_position)
+            if not (by_position and len(part.mean) == len(part.variance) == channels.get(name)):
+                raise ValueError(f"the statistics of {name!r} do not fit a column")
         reached = 0
         for shard in self.shards:
             if len(shard.checksums) != len(self.columns):

@@ -109,7 +109,7 @@ class Store:
         """The whole token sequences with these values of the `sequence` column."""
         wanted = [int(number) for number in ids]
         rising = np.unique(np.array(wanted, np.int64))
-        found = {}
+        found: dict[int, torch.Tensor] = {}
         for shard in self.manifest.shards:
             if file := shard.sequences:
                 low, high = np.searchsorted(rising, [file.lowest, file.highest + 1])

@@ -30,7 +30,7 @@ def partition(store: "Store", fractions: Sequence[float], seed: int) -> list[Row
         )
     if fractions[0] == 1:
         return [Rows.all(len(store) if i == 0 else 0) for i in range(len(fractions))]
-    starts, ids = _units(store, needed=np.count_nonzero(fractions))
+    starts, ids = _units(store, needed=sum(map(bool, fractions)))
     stops = np.append(starts[1:], len(store))
     units, unit_of_run = np.unique(ids, return_inverse=True)
     sizes = np.bincount(unit_of_run, stops - starts)

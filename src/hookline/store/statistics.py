@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from itertools import zip_longest
+from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 BINS_PER_OCTAVE = 32
 _SMALLEST_NORM = 2.0**-64
@@ -18,13 +19,15 @@ class Statistics(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    count: int
+    count: PositiveInt
     mean: list[float]
     variance: list[float]
     largest_value: float
     largest_norm: float
     # Bin b counts the rows whose norm has floor(32 * log2(norm)) == b.
-    norm_histogram: dict[str, int]
+    norm_histogram: dict[Annotated[str, Field(pattern=r"^-?\d{1,5}$")], PositiveInt] = Field(
+        min_length=1
+    )
     rows_by_position: list[int]
     norm_sum_by_position: list[float]
     squared_error: float

@@ -38,8 +38,14 @@ def map_tensors(tree: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> An
         return {key: map_tensors(item, change) for key, item in tree.items()}
     if isinstance(tree, list | tuple):
         items = [map_tensors(item, change) for item in tree]
-        return type(tree)._make(items) if hasattr(tree, "_make") else type(tree)(items)  # type: ignore[union-attr]
+        return type(tree)._make(items) if hasattr(tree, "_make") else type(tree)(items)
     return tree
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's values in row-major order, as flat uint8."""
+    # An axis of length 1 counts as contiguous with any stride, which `view` would refuse.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def digest(tree: Any, seed: int = 0) -> int:
@@ -51,8 +57,7 @@ def digest(tree: Any, seed: int = 0) -> int:
         elif isinstance(leaf, torch.Tensor) and not torch.nn.parameter.is_lazy(leaf):
             hashed.update(f"{name} {leaf.dtype} {list(leaf.shape)}".encode())
             if leaf.numel() and not leaf.is_meta:
-                values = leaf.detach().to_dense().cpu().flatten().contiguous()
-                hashed.update(values.as_strided(values.shape, (1,)).view(torch.uint8).numpy().data)
+                hashed.update(as_bytes(leaf.detach().to_dense().cpu()).numpy().data)
         # Other objects may print their address, which differs from run to run.
         elif isinstance(leaf, str | bytes | int | float) or is_texts(leaf):
             hashed.update(ascii((name, leaf)).encode())

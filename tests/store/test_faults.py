@@ -1,0 +1,125 @@
+import json
+import os
+from contextlib import suppress
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hookline as hl
+from hookline.errors import DamagedFileError, InputError
+from tests.stores import flip_a_bit, reseal, write
+
+ROWS = torch.arange(120.0).view(40, 3)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return write(tmp_path, ROWS, shard_rows=10)
+
+
+def test_every_bad_shard_is_reported_at_once(store, cli):
+    files = store["x"].files
+    files[0].unlink()
+    os.truncate(files[1], 7)
+    flip_a_bit(files[2])
+    with pytest.raises(DamagedFileError) as opening:
+        hl.open_store(store.path)
+    assert [str(file) in str(opening.value) for file in files] == [True, True, False, False]
+    code, _, err = cli("verify", store.path)
+    assert code == 1
+    assert [str(file) in err for file in files] == [True, True, True, False]
+    assert "rebuilds just the damaged shards" in err
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 0)])
+def test_damage_after_opening_is_an_error_and_never_a_crash(store, damage):
+    column = store["x"]
+    column.gather(range(40))
+    damage(column.files[1])
+    for index in ([15], slice(5, 25)):
+        with pytest.raises(DamagedFileError, match=column.files[1].name):
+            column[index]
+
+
+@pytest.mark.parametrize(
+    "content", ["", "{", "[]", "[" * 100_000, '{"name": "an extension"}'], ids=len
+)
+def test_a_broken_manifest_is_named(store, content):
+    (store.path / "manifest.json").write_text(content)
+    with pytest.raises(DamagedFileError, match=r"manifest\.json.*Restore"):
+        hl.open_store(store.path)
+
+
+def test_an_altered_manifest_cannot_give_other_rows(store):
+    path = store.path / "manifest.json"
+    path.write_text(path.read_text().replace("float32", "int32"))
+    with pytest.raises(DamagedFileError, match="checksum"):
+        hl.open_store(store.path)
+
+
+def test_a_future_version_asks_for_an_upgrade(store):
+    reseal(store.path / "manifest.json", lambda fields: fields.update(version=2, novelty=1))
+    with pytest.raises(InputError, match=r"version 2.*Upgrade"):
+        hl.open_store(store.path)
+
+
+def claim_many_rows(fields):
+    fields["shards"][0]["rows"] += 10**15
+    fields["rows"] += 10**15
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda fields: fields["columns"][0].update(folder="../../elsewhere"),
+        lambda fields: fields["columns"][0].update(folder="/etc"),
+        lambda fields: fields["columns"][0].update(shape=[10**15]),
+        lambda fields: fields["shards"].reverse(),
+        lambda fields: fields["shards"].pop(1),
+        lambda fields: fields["statistics"]["x"]["mean"].pop(),
+        claim_many_rows,
+    ],
+)
+def test_an_inconsistent_manifest_is_refused_even_with_a_valid_checksum(store, change):
+    reseal(store.path / "manifest.json", change)
+    with pytest.raises(DamagedFileError):
+        hl.open_store(store.path)
+
+
+def places(value):
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])
+
+
+junk = st.sampled_from([None, -1, 0, 10**30, 0.5, "", "..", "\0", [], {}, [[]], True, {"a": 1}])
+
+
+def test_any_one_changed_field_gives_the_right_rows_or_a_clear_error(store):
+    path = store.path / "manifest.json"
+    original = path.read_text()
+
+    @given(st.integers(0, len(list(places(json.loads(original)))) - 2), junk)
+    def check(number, value):
+        def change(fields):
+            container, key = list(places(fields))[number]
+            container[key] = value
+
+        path.write_text(original)
+        reseal(path, change)
+        with suppress(hl.HooklineError):
+            opened = hl.open_store(store.path)
+            hl.describe(opened)
+            assert torch.equal(opened[opened.columns[0]][:], ROWS)
+
+    settings(max_examples=400)(check)()
+
+
+def test_what_is_not_a_store_is_said_to_be_none(tmp_path):
+    with pytest.raises(InputError, match="no such folder"):
+        hl.open_store(tmp_path / "absent")
+    with pytest.raises(InputError, match=r"no manifest\.json"):
+        hl.open_store(tmp_path)
