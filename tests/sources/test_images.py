@@ -51,7 +51,7 @@ def test_a_convolutional_model_has_no_positions(tmp_path):
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 8], depths=[1, 1])
     model_class = transformers.ResNetForImageClassification
     model = load_model(tiny.save_model(tmp_path / "m", model_class, config, tiny.image_processor()))
-    source = open_data(model, tiny.images(tmp_path / "images", 3))
+    source = open_data(model, tiny.images(tmp_path / "images", 3), batch_size=3)
     assert (source.rows, source[0].mask, source[0].exclude) == (3, None, {})
     assert model.run(source[0])[0].shape == (3, 8, 4, 4)
 

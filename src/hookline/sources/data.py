@@ -16,7 +16,7 @@ from hookline.sources.records import Columns
 from hookline.sources.text import TextSource, choose_framing
 
 # A CPU is fastest while a block's activations stay in its caches; a GPU needs more to keep busy.
-_CPU_BATCH_TOKENS = 1024
+_CPU_BATCH_TOKENS = 512
 _GPU_BATCH_TOKENS = 16_384
 
 
