@@ -1,6 +1,8 @@
 """What the benchmarks share: timing, the form of a result, and real activations."""
 
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -39,6 +41,21 @@ def median_seconds(
             work()
             times[name].append(time.perf_counter() - started)
     return {name: statistics.median(seconds[warm_up:]) for name, seconds in times.items()}
+
+
+def peak_megabytes(*arguments: object) -> float:
+    """The largest resident memory of `python ARGUMENTS`."""
+    # Through a small parent: a child's peak starts at that of the process that forked it.
+    parent = (
+        "import resource, subprocess, sys;"
+        "subprocess.run([sys.executable, *sys.argv[1:]], check=True, stdout=subprocess.DEVNULL);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return (
+        int(subprocess.check_output([sys.executable, "-c", parent, *map(str, arguments)]))
+        * 1024
+        / 1e6
+    )
 
 
 def activations(model: str = MODEL, site: str = SITE, tokens: int = 512_000) -> Path:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from hookline._console import say
 from hookline.errors import InputError
+from hookline.hooks.values import map_tensors
 from hookline.parallel import unwrap
 from hookline.sources import Batch
-from hookline.store.trees import is_texts, leaves, map_tensors
+from hookline.store.trees import is_texts, leaves
 
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 
@@ -32,7 +33,7 @@ class BatchReader:
 
     def read(self, item: Any) -> Batch:
         # A copy: the loader may reuse its buffers, and the model may change its input in place.
-        x, y = _split_target(map_tensors(item, torch.clone))
+        x, y = _split_target(map_tensors(torch.clone, item))
         named = x if isinstance(x, Mapping) else {}
         count = _count_samples(x)
         documents = torch.arange(self._samples, self._samples + count)

@@ -12,9 +12,10 @@ from torch import nn
 from hookline._console import say
 from hookline.errors import HooklineError
 from hookline.hooks import capture
+from hookline.hooks.values import map_tensors
 from hookline.parallel import unwrap
 from hookline.sources import Batch
-from hookline.store.trees import digest, map_tensors
+from hookline.store.trees import digest
 
 
 class Result(NamedTuple):
@@ -83,7 +84,7 @@ class Runner:
     def _pass(self, batch: Batch) -> Result:
         anchor = next(chain(self.model.parameters(), self.model.buffers()), None)
         device = None if anchor is None else anchor.device
-        args, kwargs = map_tensors((batch.args, batch.kwargs), lambda t: t.to(device, copy=True))
+        args, kwargs = map_tensors(lambda t: t.to(device, copy=True), (batch.args, batch.kwargs))
         with torch.no_grad():
             prediction = self.model(*args, **kwargs)
         return Result({site: self._cache[key] for site, key in self._keys.items()}, prediction)

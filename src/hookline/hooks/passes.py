@@ -135,7 +135,8 @@ class SiteHooks(HookingContextFactory):
             yield register_hook_to_module(layer, self._on_return, "fwd")
             yield layer.register_forward_hook(self._on_leave, always_call=True)
         for layer in self.model.modules():
-            if isinstance(layer, nn.DataParallel):
+            # Without devices the wrapper only calls its module, and has no `dim`.
+            if isinstance(layer, nn.DataParallel) and layer.device_ids:
                 yield MethodHook(layer, "replicate", partial(_label_replicas, layer.dim))
 
     def _recomputing(self) -> bool:

@@ -30,18 +30,6 @@ def leaves(tree: Any, name: str = "") -> dict[str, Any]:
     return found
 
 
-def map_tensors(tree: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """`tree` with each tensor changed. Tuples stay tuples, which a model may rely on."""
-    if isinstance(tree, torch.Tensor):
-        return change(tree)
-    if isinstance(tree, Mapping):
-        return {key: map_tensors(item, change) for key, item in tree.items()}
-    if isinstance(tree, list | tuple):
-        items = [map_tensors(item, change) for item in tree]
-        return type(tree)._make(items) if hasattr(tree, "_make") else type(tree)(items)
-    return tree
-
-
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's values in row-major order, as flat uint8."""
     # An axis of length 1 counts as contiguous with any stride, which `view` would refuse.
