@@ -28,6 +28,8 @@ from .analysis import Evaluation as Evaluation
 from .analysis import evaluate as evaluate
 from .analysis import plot_probes as plot_probes
 from .analysis import save_probes as save_probes
+from .analysis import steer as steer
+from .analysis import write_report as write_report
 from .collection import collect as collect
 from .collection import collect_from as collect_from
 from .feed import JaxIterator as JaxIterator
@@ -51,6 +53,7 @@ from .hooks import edit as edit
 from .hooks import list_sites as list_sites
 from .hooks import register_hook_to_module as register_hook_to_module
 from .hooks import resolve_submodule_path as resolve_submodule_path
+from .pipeline import run as run
 from .sources import load_model as load_model
 from .store import CollectedDataset as CollectedDataset
 from .store import Store as Store

@@ -5,3 +5,4 @@ MODEL = "distilbert/distilgpt2"
 RUN_TOKENS = 200_000
 EVALUATION_ROWS = 250_000
 LOSS_TOKENS = 8192
+REPORT_LATENTS = 16_384  # The most on one page.

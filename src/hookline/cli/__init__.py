@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from hookline._console import is_first_rank, printable, say, verbose
-from hookline.cli import collect, convert, evaluate, info, probe, sites, train
+from hookline.cli import collect, convert, evaluate, info, probe, report, run, sites, steer, train
 from hookline.errors import HooklineError, HooklineWarning
 
 app = typer.Typer(
@@ -19,17 +19,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
+app.command("run")(run.run)
 app.command("sites")(sites.sites)
-app.command("train")(train.train)
-
-
 app.command("collect")(collect.collect)
 app.command("info")(info.info)
 app.command("verify")(info.verify)
+app.command("train")(train.train)
 app.command("eval")(evaluate.evaluate)
+app.command("report")(report.report)
 app.command("probe")(probe.probe)
+app.command("steer")(steer.steer)
 app.command("convert")(convert.convert)
 
 

@@ -1,0 +1,122 @@
+// The page's data. A latent is known by its index on the page, and an example by its place:
+// index * data.places + rank, with the top examples first and those across the range after them.
+
+const ARRAYS = { Int32: Int32Array, Float32: Float32Array, Float64: Float64Array };
+
+async function inflate({ type, deflated }) {
+  const binary = atob(deflated);
+  const bytes = new Uint8Array(binary.length);
+  for (let i = 0; i < bytes.length; i++) bytes[i] = binary.charCodeAt(i);
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
+  return new ARRAYS[type](await new Response(stream).arrayBuffer());
+}
+
+async function unpack(group) {
+  for (const [name, value] of Object.entries(group)) {
+    if (value?.constructor !== Object) continue;
+    group[name] = value.deflated ? await inflate(value) : await unpack(value);
+  }
+  return group;
+}
+
+const data = await unpack(JSON.parse(document.getElementById("data").textContent));
+const { text, images, labels, effects } = data;
+
+const range = (start, stop) => Array.from({ length: Math.max(stop - start, 0) }, (_, i) => start + i);
+const part = (array, index, each) => array.subarray(index * each, (index + 1) * each);
+
+const everyIndex = range(0, data.latents.length);
+const indexOfLatent = new Map(everyIndex.map((index) => [data.latents[index], index]));
+const histogramOf = (index) => part(data.histogram, index, data.bins);
+const counts = everyIndex.map((index) => histogramOf(index).reduce((sum, count) => sum + count));
+const densityOf = (index) => counts[index] / data.storeRows;
+const peakOf = (index) => data.values[index * data.places];
+
+function placesOf(index, first = 0, stop = data.places) {
+  const start = index * data.places;
+  return range(start + first, start + stop).filter((place) => data.rows[place] >= 0);
+}
+const topPlaces = (index) => placesOf(index, 0, data.top);
+const spreadPlaces = (index) => placesOf(index, data.top);
+
+const pieceAt = (spot) => text.pieces[text.tape[spot]];
+const labelAt = (place) => labels?.names[labels.index[place]];
+const fileAt = (place) => images.names[data.documents[place]];
+
+// A token that holds part of a character has no text: the character's last token has it.
+function focusText(place) {
+  let spot = text.focus[place];
+  while (spot + 1 < text.stop[place] && !pieceAt(spot)) spot++;
+  return pieceAt(spot);
+}
+
+// A passage as whole characters: [{ text, values, focus }], with the value of each token in them.
+function tokensAt(place) {
+  const window = text.windows && part(text.windows, place, text.windows.length / data.rows.length);
+  const tokens = [];
+  let token = { text: "", values: [], focus: false };
+  for (const spot of range(text.start[place], text.stop[place])) {
+    if (window) {
+      token.values.push(window[spot - text.focus[place] + text.before]);
+      token.focus ||= spot === text.focus[place];
+    }
+    if (!(token.text = pieceAt(spot))) continue;
+    tokens.push(token);
+    token = { text: "", values: [], focus: false };
+  }
+  return tokens;
+}
+
+// The tokens, or else the labels, of a latent's top examples: each once, the commonest first.
+function firesOn(index) {
+  if (!text?.windows && !labels) return [];
+  const times = new Map();
+  for (const place of topPlaces(index)) {
+    const name = text?.windows ? focusText(place).trim() || focusText(place) : labelAt(place);
+    times.set(name, (times.get(name) ?? 0) + 1);
+  }
+  return [...times.keys()].sort((a, b) => times.get(b) - times.get(a));
+}
+
+// Side 0 is the promoted tokens, and side 1 the suppressed ones.
+function effectsOf(index, side) {
+  const start = (2 * index + side) * effects.each;
+  return range(start, start + effects.each).map((spot) => ({
+    text: effects.pieces[effects.tokens[spot]],
+    logit: effects.logits[spot],
+  }));
+}
+
+function once(make) {
+  let value;
+  return () => (value ??= make());
+}
+
+// A test of whether a query is in one of the strings that `stringsOf` gives for a latent.
+function searchIn(stringsOf) {
+  const joined = once(() => everyIndex.map((index) => stringsOf(index).join("\n").toLowerCase()));
+  return (index, query) => joined()[index].includes(query);
+}
+
+const wholeText = once(() => {
+  const lower = text.pieces.map((piece) => piece.toLowerCase());
+  const pieces = Array.from(text.tape, (piece) => lower[piece]);
+  const offsets = new Uint32Array(pieces.length + 1);
+  pieces.forEach((piece, spot) => (offsets[spot + 1] = offsets[spot] + piece.length));
+  return { whole: pieces.join(""), offsets };
+});
+
+function inPassages(index, query) {
+  const { whole, offsets } = wholeText();
+  const passage = (place) => whole.slice(offsets[text.start[place]], offsets[text.stop[place]]);
+  return placesOf(index).some((place) => passage(place).includes(query));
+}
+
+// Where a query can match, the most telling place first.
+const SCOPES = Object.entries({
+  Number: (index, query) => query.replace(/^#/, "") === String(data.latents[index]),
+  "Fires on": searchIn(firesOn),
+  Promotes: effects && searchIn((index) => effectsOf(index, 0).map((token) => token.text)),
+  "In text": text && inPassages,
+  "File name": images && searchIn((index) => placesOf(index).map(fileAt)),
+}).filter(([, matches]) => matches);

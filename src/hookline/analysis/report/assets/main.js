@@ -1,0 +1,48 @@
+// The address says which latent is shown, so that links, bookmarks and the back button work.
+
+function linkedLatent() {
+  const match = /^#(?:latent=)?(\d+)$/.exec(location.hash);
+  return match && Number(match[1]);
+}
+
+function followAddress() {
+  const strongest = () => everyIndex.reduce((a, b) => (peakOf(b) > peakOf(a) ? b : a));
+  const latent = linkedLatent() ?? data.first ?? data.latents[strongest()];
+  view.selected = indexOfLatent.get(latent);
+  if (view.selected === undefined) showAbsent(latent);
+  else showLatent(view.selected);
+  revealSelected();
+}
+
+function select(place) {
+  const index = view.shown[place];
+  if (index !== undefined) location.replace(linkTo(data.latents[index]));
+}
+
+function onKey(event) {
+  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  const typing = event.target === byId("search");
+  if (step && event.target.closest("nav")) select(view.shown.indexOf(view.selected) + step);
+  else if (event.key === "Enter" && typing) select(0);
+  else if (event.key === "/" && !typing) byId("search").focus();
+  else return;
+  event.preventDefault();
+}
+
+byId("search").oninput = () => updateList({ scope: null });
+byId("list").onscroll = drawRows;
+// A clicked row is redrawn, so the list itself holds the focus for the arrow keys.
+byId("list").onclick = () => byId("list").focus({ preventScroll: true });
+byId("columns").onclick = ({ target: { dataset: { sort } } }) => {
+  if (sort) updateList({ sort, falling: sort === view.sort ? !view.falling : sort !== "latent" });
+};
+addEventListener("keydown", onKey);
+addEventListener("resize", drawRows);
+addEventListener("hashchange", () => {
+  followAddress();
+  if (byId("detail").getBoundingClientRect().top < 0) byId("detail").scrollIntoView();
+});
+
+updateList({});
+followAddress();
+if (linkedLatent() !== null) byId("detail").scrollIntoView();

@@ -1,0 +1,66 @@
+"""The file: template, style, scripts and data in one piece that may load nothing else."""
+
+import base64
+import hashlib
+import json
+import warnings
+import zlib
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from hookline import __version__
+from hookline.errors import HooklineWarning
+
+_MARK = '<meta name="generator" content="Hookline report">'
+_SCRIPTS = ("data.js", "elements.js", "examples.js", "detail.js", "list.js", "main.js")
+
+
+def note(reason: str) -> None:
+    """Say what the page has to do without. `write_report` puts it on the page."""
+    warnings.warn(reason, HooklineWarning, stacklevel=2)
+
+
+def is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(256)
+    return start.startswith(b"<!doctype html>") and _MARK.encode() in start
+
+
+def render(summary: dict[str, Any], data: dict[str, Any], notes: list[str]) -> bytes:
+    script = "\n".join(map(_asset, _SCRIPTS))
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    html = environment.from_string(_asset("page.html")).render(
+        **summary,
+        notes=notes,
+        mark=_MARK,
+        version=__version__,
+        style=_asset("page.css"),
+        script=script,
+        script_hash=to_base64(hashlib.sha256(script.encode()).digest()),
+        # Without a "<", no text can end the element that holds the data.
+        data=json.dumps(data, default=_pack, separators=(",", ":")).replace("<", "\\u003c"),
+    )
+    return html.encode(errors="backslashreplace")
+
+
+def to_base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def _pack(array: np.ndarray) -> dict[str, str]:
+    """An array as compressed bytes, which a browser reads far faster than a list of numbers."""
+    name, code = "Float32", "<f4"
+    if array.dtype.kind != "f":
+        fits = np.abs(array).max(initial=0) < 2**31
+        name, code = ("Int32", "<i4") if fits else ("Float64", "<f8")
+    return {"type": name, "deflated": to_base64(zlib.compress(array.astype(code).tobytes(), 4))}
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / "assets" / name).read_text(encoding="utf-8")

@@ -1,0 +1,162 @@
+"""`write_report`: gather what a page shows, do without what cannot be had, and write the file."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hookline import sources
+from hookline._files import PathLike, temporary_name, write_atomically, writing
+from hookline.analysis.evaluation import Evaluation, evaluate
+from hookline.analysis.examples import choose_latents, count_latents, find_examples, fitting_column
+from hookline.analysis.passages import Highlight, has_text, highlights
+from hookline.analysis.report import contents, overview, page, weights
+from hookline.defaults import LOSS_TOKENS, REPORT_LATENTS
+from hookline.errors import HooklineError, HooklineWarning, InputError
+from hookline.parallel import choose_device, unwrap
+from hookline.sae import SparseAutoencoder
+from hookline.store import Store, as_store
+from hookline.training.metrics import METRICS
+
+
+class Report(NamedTuple):
+    path: Path
+    latents: int
+    size: int
+    """In bytes."""
+    notes: list[str]
+    """What the page lacks, and why. Each is also a warning, and is on the page."""
+    highlights: list[Highlight]
+    """A few latents to look at first."""
+
+
+def write_report(
+    sae: SparseAutoencoder | PathLike,
+    store: Store | PathLike,
+    out: PathLike,
+    site: str | None = None,
+    *,
+    latents: Iterable[int] | None = None,
+    evaluation: Evaluation | None = None,
+    metrics: PathLike | None = None,
+    model: "sources.LoadedModel | None" = None,
+    device: str | torch.device | None = None,
+) -> Report:
+    """Write the page `out`, which may replace an earlier report but no other file.
+
+    Args:
+        sae: An SAE, or its folder or hub name.
+        latents: Those to show: at most 16,384, and by default the first so many.
+        evaluation: Figures that are already measured.
+        metrics: Training's `metrics.jsonl`. By default the one in the SAE's folder.
+        model: The store's model, if it is already loaded.
+    """
+    path, store, device = Path(out), as_store(store), choose_device(device)
+    if not isinstance(sae, torch.nn.Module):
+        if metrics is None and (Path(sae) / METRICS).exists():
+            metrics = Path(sae) / METRICS
+        sae = SparseAutoencoder.load(sae)
+    autoencoder: Any = unwrap(sae)
+    with _noting() as notes:
+        site = fitting_column(autoencoder, store, site).name
+        chosen = _choose(latents, count_latents(autoencoder))
+        _claim(path)
+        model, tokenizer = (model, model.tokenizer) if model else _load(store, device)
+        evaluation = evaluation or _evaluate(autoencoder, store, site, model, device)
+        examples = find_examples(autoencoder, store, site, latents=chosen, device=device)
+        first = highlights(examples, tokenizer)
+        data = {
+            **contents.describe(examples, tokenizer),
+            **weights.describe(autoencoder, chosen, model, device),
+            "first": first[0].latent if first else None,
+        }
+        summary = overview.describe(autoencoder, examples, evaluation, metrics)
+    content = page.render(summary, data, notes)
+    _claim(path)
+    write_atomically(path, content)
+    return Report(path, len(chosen), len(content), notes, first)
+
+
+def _claim(path: Path) -> None:
+    """Refuse now, before the long pass, a file that is not ours or that cannot be written."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
+    with writing(path):
+        if path.exists() and not page.is_report(path):
+            raise InputError(
+                f"{path} exists and is not a Hookline report, so it was left as it is. "
+                "Choose another name."
+            )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary_name(path).touch()
+        temporary_name(path).unlink()
+
+
+@contextmanager
+def _noting() -> Iterator[list[str]]:
+    """List the block's warnings when it ends, since the page's reader needs them too."""
+    notes: list[str] = []
+    with warnings.catch_warnings(record=True, action="always", category=HooklineWarning) as caught:
+        yield notes
+    for warning in {str(one.message): one for one in caught}.values():
+        notes += [str(warning.message)] if warning.category is HooklineWarning else []
+        warnings.warn(warning.message, stacklevel=4)
+
+
+def _choose(latents: Iterable[int] | None, total: int) -> np.ndarray:
+    if latents is None and total > REPORT_LATENTS:
+        page.note(
+            f"A page holds {REPORT_LATENTS:,} latents, so this one has the first {REPORT_LATENTS:,}"
+            f" of {total:,}. Choose others with --latents, as in --latents "
+            f"{REPORT_LATENTS}-{min(2 * REPORT_LATENTS, total) - 1}."
+        )
+    chosen = choose_latents(
+        range(min(total, REPORT_LATENTS)) if latents is None else latents, total
+    )
+    if len(chosen) > REPORT_LATENTS:
+        raise InputError(
+            f"A page holds {REPORT_LATENTS:,} latents, and {len(chosen):,} were chosen. "
+            "Divide them among several pages."
+        )
+    return chosen
+
+
+def _load(store: Store, device: torch.device) -> "tuple[sources.LoadedModel | None, Any]":
+    """A text store's model, if it is causal, and its tokenizer, as far as they can be loaded."""
+    origin, model = store.provenance, None
+    if not has_text(store):
+        return None, None
+    if origin.kind != "text" or origin.model is None:
+        page.note("Tokens are shown by their ids, since the store names no tokenizer.")
+        return None, None
+    try:
+        if origin.causal:
+            model = sources.load_model(origin.model, revision=origin.revision, device=device)
+    except HooklineError as error:
+        page.note(f"The model's loss and the tokens that latents promote are missing. {error}")
+    try:
+        if model is not None:
+            return model, model.tokenizer
+        return None, sources.load_tokenizer(origin.model, origin.revision)
+    except HooklineError as error:
+        page.note(f"Tokens are shown by their ids. {error}")
+        return None, None
+
+
+def _evaluate(
+    sae: SparseAutoencoder,
+    store: Store,
+    site: str,
+    model: "sources.LoadedModel | None",
+    device: torch.device,
+) -> Evaluation | None:
+    tokens = LOSS_TOKENS if model else 0
+    try:
+        return evaluate(sae, store, site, loss_tokens=tokens, model=model, device=device)
+    except InputError as error:
+        page.note(f"The evaluation figures are missing. {error}")
+        return None

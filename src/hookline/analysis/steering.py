@@ -1,0 +1,267 @@
+"""`steer`: splice an SAE into a model, and edit its latents or any direction."""
+
+import inspect
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hookline.errors import InputError
+from hookline.hooks import edit, register_hook_to_module
+from hookline.hooks.sites import find_sites
+from hookline.parallel import unwrap
+from hookline.sae import SparseAutoencoder
+
+Target = Any  # A latent's number, or a direction of shape (width,).
+Amounts = Mapping[Target, float] | Iterable[tuple[Target, float]]
+
+
+@contextmanager
+def steer(
+    model: nn.Module,
+    sae: SparseAutoencoder | None = None,
+    site: str | None = None,
+    *,
+    add: Amounts = (),
+    clamp: Amounts = (),
+    ablate: Iterable[Target] = (),
+    error_term: bool = True,
+    skip_first: bool = True,
+    skip_tokens: Iterable[int] | None = None,
+) -> Iterator[None]:
+    """Within the block, every pass of `model` is edited at `site` (by default the SAE's own).
+
+    Args:
+        add: Amounts to add, by target. A target is a latent's number, or a vector such as a
+            probe's direction, which needs no SAE and counts in multiples of itself.
+        clamp: Values to hold targets at.
+        ablate: Targets to hold at zero.
+        error_term: Keep what the SAE fails to reconstruct, so that only the edits change anything.
+            Without it the model goes on from the reconstruction.
+        skip_first: Leave each sequence's first position alone. Collection leaves it out, and in
+            most language models it is far larger than anything that the SAE has seen.
+        skip_tokens: Token ids to leave alone. By default, the special ones in the model's config.
+    """
+    sae = None if sae is None else unwrap(sae)  # type: ignore[assignment]
+    site = _choose_site(model, sae, site)
+    edits = [_Edit(target, amount, False) for target, amount in _pairs(add, "add")]
+    edits += [_Edit(target, value, True) for target, value in _pairs(clamp, "clamp")]
+    edits += [_Edit(target, 0.0, True) for target in _targets(ablate)]
+    change = _Change(sae, edits, error_term)
+    positions = _Positions(model, site, skip_first, skip_tokens)
+
+    def apply(x: Tensor) -> Tensor:
+        chosen = positions.chosen(x)
+        return x.index_put((chosen,), change(x[chosen]))
+
+    with ExitStack() as stack:
+        if sae is not None:
+            # In training mode BatchTopK would let one position's latents depend on the others.
+            stack.callback(sae.train, sae.training)
+            sae.eval()
+        stack.enter_context(positions.watch())
+        stack.enter_context(edit(model, {site: apply}))
+        yield
+
+
+def _choose_site(model: nn.Module, sae: SparseAutoencoder | None, site: str | None) -> str:
+    if site is None and (sae is None or (site := sae.provenance.site) is None):
+        raise InputError("No SAE says which site to steer. Give one, such as 'transformer.h.2'.")
+    if len(found := find_sites(model, site)) > 1:
+        raise InputError(f"{site!r} matches {len(found)} sites. Steer each in a block of its own.")
+    if sae is not None:
+        name = getattr(unwrap(model), "name_or_path", None) or None
+        if name and Path(name).is_dir():
+            name = str(Path(name).resolve())
+        sae.check_fits(sae.config.n_input_features, name, site)
+    return site
+
+
+class _Edit(NamedTuple):
+    target: Target
+    amount: float
+    holds: bool  # Whether `amount` replaces the target's value, or is added to it.
+
+
+def _pairs(amounts: Amounts, name: str) -> list[tuple[Target, float]]:
+    try:
+        pairs = amounts.items() if isinstance(amounts, Mapping) else amounts
+        checked = [(target, float(amount)) for target, amount in pairs]
+    except (TypeError, ValueError):
+        raise InputError(f"{name} maps each target to a number, as in {{12: 8.0}}.") from None
+    if not all(math.isfinite(amount) for _, amount in checked):
+        raise InputError(f"{name} holds an amount that is NaN or infinite. Give finite numbers.")
+    return checked
+
+
+def _targets(ablate: Any) -> list[Target]:
+    """A lone latent or vector stands for a list of one."""
+    is_vector = getattr(ablate, "ndim", None) == 1 and torch.as_tensor(ablate).is_floating_point()
+    return [ablate] if is_vector or _is_number(ablate) else list(ablate)
+
+
+def _is_number(target: Target) -> bool:
+    return isinstance(target, Real) or getattr(target, "ndim", None) == 0
+
+
+class _Change:
+    """What happens to rows (n, width): the SAE and its latents' edits, then the directions'."""
+
+    def __init__(self, sae: SparseAutoencoder | None, edits: list[_Edit], error_term: bool) -> None:
+        if sae is not None and sae.config.n_components is not None:
+            raise InputError("This SAE has several components. Steer with an SAE of one site.")
+        if sae is None and not error_term:
+            raise InputError("Only an SAE has an error term to leave out. Pass one.")
+        self.sae, self.error_term = sae, error_term
+        self.latents = [self._latent(one) for one in edits if _is_number(one.target)]
+        self.directions = [_direction(one) for one in edits if not _is_number(one.target)]
+        numbers = [one.target for one in self.latents]
+        if twice := [number for number in numbers if numbers.count(number) > 1]:
+            raise InputError(f"Latent {twice[0]} is edited twice. Add, clamp or ablate it once.")
+
+    def _latent(self, one: _Edit) -> _Edit:
+        number = one.target.item() if hasattr(one.target, "item") else one.target
+        if self.sae is None:
+            raise InputError(f"Editing latent {number} needs an SAE. Pass one, or edit a vector.")
+        total = self.sae.config.n_learned_features
+        if not isinstance(number, Integral) or not 0 <= int(number) < total:
+            raise InputError(f"There is no latent {number}. Choose from 0 to {total - 1}.")
+        return one._replace(target=int(number))
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        x = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        if self.sae is not None:
+            self.sae.check_fits(x.shape[-1])
+            x = self._splice(self.sae, x)
+        if self.directions:
+            x = self._move(x)
+        result = x.to(rows.dtype)
+        if not result.isfinite().all() and rows.isfinite().all():
+            raise InputError(f"The steered activations overflow {rows.dtype}. Use smaller amounts.")
+        return result
+
+    def _splice(self, sae: SparseAutoencoder, x: Tensor) -> Tensor:
+        numbers = [one.target for one in self.latents]
+        shifts = x.new_tensor([one.amount for one in self.latents]).expand(len(x), -1)
+        if not self.error_term or any(one.holds for one in self.latents):
+            latents = sae.encode(x.to(sae.tied_bias.device))
+            holds = x.new_tensor([one.holds for one in self.latents])
+            shifts = shifts - holds * latents[:, numbers].to(x)
+            # With the error term, x is the reconstruction plus its error, and without rounding.
+            x = x if self.error_term else sae.decode(latents).to(x)
+        return x + shifts @ sae.directions[numbers].to(x)
+
+    def _move(self, x: Tensor) -> Tensor:
+        for one in self.directions:
+            if len(one.target) != x.shape[-1]:
+                raise InputError(
+                    f"A direction has {len(one.target)} numbers, but the site is {x.shape[-1]} "
+                    "wide. Use a direction that was found at this site."
+                )
+        if held := [one for one in self.directions if one.holds]:
+            # Solved together, since setting one direction would disturb another that overlaps it.
+            vectors = torch.stack([one.target.to(x) for one in held])
+            gauges = vectors / vectors.square().sum(1, keepdim=True)
+            missing = x.new_tensor([one.amount for one in held]) - x @ gauges.T
+            x = x + missing @ torch.linalg.pinv(gauges).T
+        return sum((one.amount * one.target.to(x) for one in self.directions if not one.holds), x)
+
+
+def _direction(one: _Edit) -> _Edit:
+    try:
+        vector = torch.as_tensor(one.target)
+    except (TypeError, ValueError, RuntimeError):
+        vector = torch.empty(0)
+    if vector.ndim != 1 or not vector.isfinite().all() or not vector.any():
+        raise InputError(
+            "A target is a latent's number or a finite vector that is not zero, such as "
+            f"probe.direction(label), but one is a {type(one.target).__name__} that is neither."
+        )
+    return one._replace(target=vector)
+
+
+class _Positions:
+    """Tells which positions of a pass to edit, though a cache hides where the pass begins."""
+
+    def __init__(
+        self, model: nn.Module, site: str, skip_first: bool, skip_tokens: Iterable[int] | None
+    ) -> None:
+        self.reader = _reader(unwrap(model), find_sites(model, site)[0].module)
+        self.skip_first = skip_first
+        self.skip_tokens = _special_tokens(model) if skip_tokens is None else list(skip_tokens)
+        self.inputs: dict[str, Any] = {}
+        self.seen = 0
+
+    @contextmanager
+    def watch(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.reader is not None:
+                stack.enter_context(
+                    register_hook_to_module(self.reader, self._note, "fwd_pre_kwargs")
+                )
+            yield
+
+    def _note(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        inputs = dict(
+            zip(inspect.signature(module.forward).parameters, args, strict=False), **kwargs
+        )
+        self.inputs = {name: inputs.get(name) for name in ("input_ids", "attention_mask")}
+        self.inputs["position_ids"] = inputs.get("position_ids")
+        # Read now: by the time of the site, earlier layers have added this pass to the cache.
+        self.seen = _cached_tokens(inputs)
+
+    def chosen(self, x: Tensor) -> Tensor:
+        """A mask over all axes of `x` but the last."""
+        if x.ndim == 2:
+            return x.new_ones(len(x), dtype=torch.bool)
+        if x.ndim != 3:
+            raise InputError(
+                f"The site has shape {tuple(x.shape)}. Steer one of shape (batch, width) or "
+                "(batch, positions, width)."
+            )
+        chosen = self._places(x) >= int(self.skip_first)
+        ids = self.inputs.get("input_ids")
+        if _is_per_position(ids, x):
+            ids = ids[:, -x.shape[1] :].to(x.device)
+            chosen = chosen & ~torch.isin(ids, ids.new_tensor(self.skip_tokens))
+        return chosen.expand(x.shape[:2])
+
+    def _places(self, x: Tensor) -> Tensor:
+        """Each position's place in its sequence; -1 for padding."""
+        length = x.shape[1]
+        if _is_per_position(mask := self.inputs.get("attention_mask"), x):
+            return torch.where(mask.bool(), mask.cumsum(1) - 1, -1)[:, -length:].to(x.device)
+        if _is_per_position(places := self.inputs.get("position_ids"), x):
+            return places[:, -length:].to(x.device)
+        return torch.arange(self.seen, self.seen + length, device=x.device)
+
+
+def _is_per_position(value: Any, x: Tensor) -> Any:
+    return isinstance(value, Tensor) and value.ndim == 2 and value.shape[1] >= x.shape[1]
+
+
+def _reader(model: nn.Module, site: nn.Module) -> nn.Module | None:
+    """The innermost module around the site that is given the tokens."""
+    around = [part for part in model.modules() if any(inner is site for inner in part.modules())]
+    readers = [part for part in around if "input_ids" in inspect.signature(part.forward).parameters]
+    return readers[-1] if readers else None
+
+
+def _cached_tokens(inputs: dict[str, Any]) -> int:
+    if (places := inputs.get("cache_position")) is not None:
+        return int(places[0])
+    if (cache := inputs.get("cache_params")) is not None:  # A recurrent state has no length.
+        return int(cache.has_previous_state())
+    cache = inputs.get("past_key_values")
+    return 0 if cache is None else int(cache.get_seq_length())
+
+
+def _special_tokens(model: nn.Module) -> list[int]:
+    config = getattr(unwrap(model), "config", None)
+    roles = (getattr(config, f"{role}_token_id", None) for role in ("bos", "eos", "pad"))
+    return [id for ids in roles if ids is not None for id in torch.tensor(ids).flatten().tolist()]

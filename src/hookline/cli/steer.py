@@ -1,0 +1,113 @@
+"""`hookline steer`: the same prompt continued by the plain model and by the steered one."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import hookline as hl
+from hookline._console import is_first_rank, printable, say
+from hookline.cli._shared import Device, Json, Seed, print_json
+from hookline.errors import InputError
+
+
+def _option(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{help} May be repeated.")
+
+
+def steer(
+    source: Annotated[
+        str, typer.Argument(metavar="SAE", help="An SAE's folder or hub name, or a probe's folder.")
+    ],
+    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "I think that",
+    add: Annotated[
+        list[str] | None, _option("LATENT=AMOUNT", "Add to a latent, or along a probe's label.")
+    ] = None,
+    clamp: Annotated[list[str] | None, _option("LATENT=VALUE", "Hold one at a value.")] = None,
+    ablate: Annotated[list[str] | None, _option("LATENT", "Hold one at zero.")] = None,
+    error_term: Annotated[bool, typer.Option(help="Keep what the SAE cannot reconstruct.")] = True,
+    tokens: Annotated[int, typer.Option(min=1, help="The most new tokens.")] = 40,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.7,
+    seed: Seed = 0,
+    model: Annotated[str | None, typer.Option(help="[default: the SAE's own]")] = None,
+    site: Annotated[str | None, typer.Option(help="[default: the SAE's own]")] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Print plain and steered text side by side."""
+    from hookline.sources import load_model
+    from hookline.sources.tokens import special_ids
+
+    if not is_first_rank():
+        return
+    sae, origin, target = _open(source)
+    edits: dict[str, Any] = {
+        "add": [_split(text, "--add", target) for text in add or ()],
+        "clamp": [_split(text, "--clamp", target) for text in clamp or ()],
+        "ablate": [target(text) for text in ablate or ()],
+    }
+    if (name := model or origin.model) is None or (site := site or origin.site) is None:
+        raise InputError(f"{source} does not name its model and site. Give --model and --site.")
+    loaded = load_model(name, device=device, revision=None if model else origin.revision)
+    options: dict[str, Any] = {"max_new_tokens": tokens, "temperature": temperature, "seed": seed}
+    special = special_ids(loaded.tokenizer) if loaded.causal else ()
+    sae = sae and sae.to(loaded.device)
+    with hl.steer(loaded.module, sae, site, error_term=error_term, skip_tokens=special, **edits):
+        steered = loaded.generate(prompt, **options)
+    plain = loaded.generate(prompt, **options)
+
+    asked = {"add": add or [], "clamp": clamp or [], "ablate": ablate or []}
+    changes = [f"{kind} {text}" for kind, texts in asked.items() for text in texts]
+    changes += [] if error_term else ["no error term"]
+    if not changes:
+        say("Nothing was edited, so the texts are the same. Try --add, --clamp or --ablate.")
+    if as_json:
+        texts = {"prompt": prompt, "plain": plain, "steered": steered}
+        print_json({"model": loaded.name, "site": site, **texts, **asked, "error_term": error_term})
+    else:
+        heading = f"Steered ({', '.join(changes) or 'no edit'})"
+        _print_side_by_side(prompt, {"Plain": plain, heading: steered})
+
+
+def _open(source: str) -> tuple[Any, Any, Callable[[str], Any]]:
+    """The SAE (None for a probe), its provenance, and what a target's name stands for."""
+    from hookline.sae import Provenance
+    from hookline.training.probes.probe import CONFIG, Probe
+
+    if not (Path(source) / CONFIG).exists():
+        sae = hl.SparseAutoencoder.load(source)
+        return sae, sae.provenance, _latent
+    probe = Probe.load(source)
+    return None, Provenance(model=probe.as_dict()["model"], site=probe.site), probe.direction
+
+
+def _latent(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise InputError(f"{text!r} is not a latent. Give its number, as in the report.") from None
+
+
+def _split(text: str, option: str, target: Callable[[str], Any]) -> tuple[Any, float]:
+    name, _, amount = text.rpartition("=")
+    try:
+        value = float(amount if name else "")
+    except ValueError:
+        raise InputError(f"Cannot read {option} {text!r}. Write it as in {option} 12=8.") from None
+    return target(name), value
+
+
+def _print_side_by_side(prompt: str, continuations: dict[str, str]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.MINIMAL, expand=True, show_edge=False, pad_edge=False)
+    for heading in continuations:
+        table.add_column(Text(printable(heading)), ratio=1, overflow="fold")
+    start = (printable(prompt, keep_newlines=True), "dim")
+    texts = (printable(text, keep_newlines=True) for text in continuations.values())
+    table.add_row(*(Text.assemble(start, text) for text in texts))
+    Console().print(table)
