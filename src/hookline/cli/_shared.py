@@ -24,7 +24,13 @@ Data = Annotated[
 TextColumn = Annotated[
     str | None, typer.Option(help="The data's column of text. [default: the obvious one]")
 ]
+Dtype = Annotated[str, typer.Option(help="Store activations as fp16, bf16, fp32 or int8.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seed of everything random.")]
+
+
+def suited_count(what: str) -> Any:
+    """An option for a positive number whose default depends on the data."""
+    return typer.Option(min=1, help=f"{what} [default: suited to the data]")
 
 
 def print_text(text: str = "") -> None:

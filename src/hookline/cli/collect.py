@@ -7,7 +7,16 @@ import typer
 
 import hookline as hl
 from hookline._console import format_bytes
-from hookline.cli._shared import Data, Device, Json, Model, TextColumn, print_json, print_text
+from hookline.cli._shared import (
+    Data,
+    Device,
+    Dtype,
+    Json,
+    Model,
+    TextColumn,
+    print_json,
+    print_text,
+)
 from hookline.cli.info import left_out
 from hookline.defaults import MODEL
 
@@ -23,7 +32,7 @@ def collect(
     tokens: Annotated[
         int | None, typer.Option(min=1, help="How many tokens or patches. [default: all]")
     ] = None,
-    dtype: Annotated[str, typer.Option(help="Store as fp16, bf16, fp32 or int8.")] = "fp16",
+    dtype: Dtype = "fp16",
     pool: Annotated[
         str | None, typer.Option(help="One row per document or image: mean, first or last.")
     ] = None,

@@ -1,0 +1,78 @@
+"""`hookline run`."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import hookline as hl
+from hookline._console import printable
+from hookline.cli._shared import (
+    Data,
+    Device,
+    Dtype,
+    Json,
+    Model,
+    Seed,
+    TextColumn,
+    print_json,
+    print_text,
+    suited_count,
+)
+from hookline.cli.evaluate import print_evaluation
+from hookline.defaults import MODEL, RUN_TOKENS
+
+if TYPE_CHECKING:
+    from hookline.analysis.passages import Highlight
+
+_BEFORE, _AFTER = 44, 24
+
+
+def run(
+    out: Annotated[Path, typer.Option(help="The folder for the store, the SAE and the report.")],
+    model: Model = MODEL,
+    data: Data = None,
+    site: Annotated[str | None, typer.Option(help="[default: a middle block]")] = None,
+    tokens: Annotated[int, typer.Option(min=1, help="How many to collect.")] = RUN_TOKENS,
+    text_column: TextColumn = None,
+    dtype: Dtype = "fp16",
+    latents: Annotated[int | None, suited_count("The SAE's width.")] = None,
+    k: Annotated[int | None, suited_count("Active latents per row.")] = None,
+    rows: Annotated[int | None, suited_count("Rows to train on, over all epochs.")] = None,
+    seed: Seed = 0,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Collect, train, evaluate and report. Finished stages are skipped."""
+    result = hl.run(
+        out,
+        model,
+        data,
+        site=site,
+        tokens=tokens,
+        text_column=text_column,
+        dtype=dtype,
+        latents=latents,
+        k=k,
+        rows=rows,
+        seed=seed,
+        device=device,
+    )
+    if as_json:
+        paths = {"store": result.store, "sae": result.sae, "report": result.report}
+        highlights = [highlight._asdict() for highlight in result.highlights]
+        print_json({**result.evaluation.as_dict(), **paths, "highlights": highlights})
+        return
+    print_evaluation(result.evaluation)
+    for highlight in result.highlights:
+        _print_highlight(highlight)
+    print_text(f"\nEvery latent, with its examples: {result.report}")
+
+
+def _print_highlight(highlight: "Highlight") -> None:
+    print_text(f"\nLatent {highlight.latent} fires on {highlight.density:.2%} of tokens")
+    for before, token, after in highlight.contexts:
+        before, after = (printable(re.sub(r"\s+", " ", text)) for text in (before, after))
+        line = f"  {before[-_BEFORE:]:>{_BEFORE}}[{printable(token)}]{after[:_AFTER]}"
+        print_text(line.rstrip())

@@ -1,0 +1,112 @@
+"""The whole job: text or images in, an evaluated SAE and its report out."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import pydantic
+
+from hookline import sources
+from hookline._console import say
+from hookline._files import PathLike, claim_folder, read_sealed, write_sealed, writing
+from hookline.analysis.evaluation import Evaluation, evaluate
+from hookline.analysis.passages import Highlight
+from hookline.analysis.report import write_report
+from hookline.collection import collect_from
+from hookline.defaults import MODEL, RUN_TOKENS
+from hookline.errors import DamagedFileError, InputError
+from hookline.hooks import expand_sites
+from hookline.parallel import get_global_communicator
+from hookline.sae import SparseAutoencoder
+from hookline.store.codecs import DTypeLike
+from hookline.store.trees import digest
+from hookline.training import choose_config, train_sae
+
+_MARK = ".hookline-run"
+
+
+class RunResult(NamedTuple):
+    """Where a run's parts are, its figures, and a few latents to look at first."""
+
+    store: Path
+    sae: Path
+    report: Path
+    evaluation: Evaluation
+    highlights: list[Highlight]
+
+
+class _Findings(pydantic.BaseModel, frozen=True):
+    version: Literal[1] = 1
+    weights: int
+    evaluation: Evaluation
+    highlights: list[Highlight]
+
+
+def run(
+    out: PathLike,
+    model: PathLike = MODEL,
+    data: PathLike | Sequence[PathLike] | None = None,
+    *,
+    site: str | None = None,
+    tokens: int = RUN_TOKENS,
+    text_column: str | None = None,
+    dtype: DTypeLike = "fp16",
+    latents: int | None = None,
+    k: int | None = None,
+    rows: int | None = None,
+    seed: int = 0,
+    device: str | None = None,
+) -> RunResult:
+    """Collect, train, evaluate and report into the folder `out`, skipping what is finished."""
+    root, comm = Path(out), get_global_communicator()
+    store, folder, page = root / "store", root / "sae", root / "report.html"
+    with comm.agree():
+        loaded = sources.load_model(model, device=device)
+        sites = expand_sites(loaded.module, site or loaded.default_site())
+        if len(sites) > 1:
+            raise InputError(
+                f"{site!r} matches {len(sites)} sites, and a run takes one. For several, use "
+                "`hookline collect` and then `hookline train`."
+            )
+        if comm.get_rank() == 0 and not (root / _MARK).exists():
+            claim_folder(root, "a run")
+            with writing(root):
+                (root / _MARK).touch()
+    say(f"Collecting {sites[0]} of {loaded.name}.")
+    collect_from(
+        loaded, data, out=store, sites=sites, tokens=tokens, text_column=text_column, dtype=dtype
+    )
+    config = choose_config(store, latents=latents, k=k)
+    sae = train_sae(store, config=config, rows=rows, seed=seed, out=folder, device=device)
+    findings = None
+    with comm.agree():
+        if comm.get_rank() == 0:
+            findings = _analyse(root / "findings.json", loaded, sae, folder, store, page)
+    findings = comm.broadcast_object(findings)
+    assert findings is not None
+    return RunResult(store, folder, page, findings.evaluation, findings.highlights)
+
+
+def _analyse(
+    record: Path,
+    model: "sources.LoadedModel",
+    sae: SparseAutoencoder,
+    folder: Path,
+    store: Path,
+    page: Path,
+) -> _Findings:
+    weights = digest(sae.state_dict())
+    # The record only saves time: where it is missing or damaged, the work is done again.
+    with suppress(DamagedFileError):
+        findings = read_sealed(record, _Findings, version=1, remedy="")
+        if findings.weights == weights and page.exists():
+            say(f"{page} is already written.")
+            return findings
+    evaluation = evaluate(sae, store, model=model)
+    report = write_report(
+        folder, store, page, evaluation=evaluation, model=model, device=model.device
+    )
+    findings = _Findings(weights=weights, evaluation=evaluation, highlights=report.highlights)
+    write_sealed(record, findings)
+    return findings
