@@ -1,5 +1,6 @@
 """Tests that mean nothing on one rank, so only `test_ranks.py` collects them."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -50,6 +51,18 @@ def test_too_little_shared_memory_is_an_error_at_creation(comm):
     # The kernel refuses only after the check of free space has passed.
     with pytest.raises(InputError, match="Cannot reserve"), file_size_limit(1 << 20):
         create_wholememory_tensor(comm, "continuous", "cpu", [2 << 20], torch.int8)
+
+
+def test_a_reservation_that_fails_on_one_rank_keeps_no_memory_on_another(comm, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if is_last(comm):
+        monkeypatch.setattr(os, "posix_fallocate", full)
+    before = shared_files()
+    with pytest.raises(InputError, match="No space left") as held_with_its_frames:
+        create_wholememory_tensor(comm, "continuous", "cpu", [1 << 20], torch.int8)
+    assert shared_files() <= before, held_with_its_frames
 
 
 def test_ranks_that_disagree_all_raise(comm, folder):

@@ -122,11 +122,14 @@ def _shared_bytes(comm: Communicator, size: int, my_start: int, my_size: int) ->
                 nameless.truncate(size)
                 link = f"/proc/{os.getpid()}/fd/{nameless.fileno()}"
         link = comm.broadcast_object(link)
-        with comm.agree(), _reserving(size), Path(link).open("r+b") as file:
+        with comm.agree(), _reserving(size):
+            file = files.enter_context(Path(link).open("r+b"))
             # Unreserved pages would be a bus error when first touched. Each rank reserves its own
             # rows, which also puts them in the memory nearest to it.
             if my_size:
                 os.posix_fallocate(file.fileno(), my_start, my_size)
+        # Only now, since a mapping would keep the pages of a reservation that failed elsewhere.
+        with comm.agree(), _reserving(size):
             mapping = mmap.mmap(file.fileno(), size)
     return torch.frombuffer(mapping, dtype=torch.uint8)
 

@@ -69,15 +69,11 @@ def create_wholememory_tensor_from_filelist(
         None if stride == -1 else strides,
         tensor_entry_partition,
     )
-    try:
-        tensor.from_filelist(files.paths)
-    except BaseException:
-        tensor._release()
-        raise
+    tensor.from_filelist(files.paths)
     return tensor
 
 
 def destroy_wholememory_tensor(wm_tensor: WholeMemoryTensor) -> None:
     """End a tensor and the sub-tensors cut from it. Its memory goes with the last view of it."""
-    wm_tensor.get_comm().barrier()
     wm_tensor._release()
+    wm_tensor.get_comm().barrier()

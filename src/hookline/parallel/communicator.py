@@ -200,7 +200,10 @@ class Communicator:
         error = self.broadcast_object(None if mine is None else _portable(mine), src=first)
         if error is not None and first != self._rank:
             error.add_note(f"Raised on rank {first}.")
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # A cycle through this frame would keep the callers' tensors alive.
 
     def _staged(self, tensor: Tensor) -> Tensor:
         """`tensor`, contiguous and on a device that the group serves: NCCL alone serves no CPU."""
