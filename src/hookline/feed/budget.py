@@ -41,10 +41,9 @@ def choose_strategy(table: Table, order: str, limit: int, budget: int, batch: in
         needed = math.ceil((besides + per_step) * 5 / 4)
         raise InputError(
             f"A memory budget of {format_bytes(budget)} cannot hold batches of {batch:,} of these "
-            f"rows. Give memory_budget={needed:_} or, to mix well, far more; or use smaller batches."
+            f"rows. Give memory_budget={needed:_} (far more, to mix well), or smaller batches."
         )
-    widest = max(column.row_bytes for column in table.stored.values())
-    return Strategy("blocked", -(-BLOCK_BYTES // max(widest, 1)), steps)
+    return Strategy("blocked", _block_rows(table), steps)
 
 
 def memory_needed(table: Table, strategy: Strategy, batch: int) -> int:
@@ -58,9 +57,16 @@ def _row_bytes(table: Table) -> int:
     return sum(column.row_bytes for column in table.stored.values())
 
 
+def _block_rows(table: Table) -> int:
+    return -(-BLOCK_BYTES // max(column.row_bytes for column in table.stored.values()))
+
+
 def _costs(table: Table, batch: int) -> tuple[int, int]:
     """Bytes for each step of the two windows, and for the batches that are on their way."""
     stored = max(1, batch * _row_bytes(table))
     decoded = batch * sum(column.decoded_bytes for column in table.stored.values())
-    # Two batches are with the consumer, and each window holds one spare row per slot.
-    return 2 * stored, (BATCHES_AHEAD + 2) * (stored + decoded) + 2 * stored
+    # Two batches are with the consumer, and one is the epoch's short last one.
+    on_their_way = (BATCHES_AHEAD + 3) * (stored + decoded)
+    # A window also holds a spare row per slot, and the rest of its first and last blocks.
+    edges = stored + 2 * _block_rows(table) * _row_bytes(table)
+    return 2 * stored, on_their_way + 2 * edges

@@ -1,95 +1,81 @@
 """One output of a loader: a column of one or more stores, or a tensor in memory."""
 
 import math
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from hookline.errors import InputError
+from hookline.feed.buffers import Buffers
 from hookline.feed.permutation import Indices
 from hookline.memory import WholeMemoryTensor
 from hookline.store import Column
-
-# Rows this close are read in one call with what lies between them, up to a bounded span.
-_GAP_BYTES = 32 << 10
-_SPAN_BYTES = 1 << 20
 
 
 class StoredColumn:
     """The same column of several stores, end to end."""
 
     def __init__(self, parts: Sequence[Column], dtype: torch.dtype | None) -> None:
-        self.parts = list(parts)
+        self._parts = list(parts)
+        self._starts = np.cumsum([0, *map(len, parts)])
+        self._dtype = output_dtype(parts[0].dtype, dtype)
+        self._buffers = Buffers()
         self.row_bytes = max(part.row_bytes for part in parts)
-        self.row_shape = tuple(parts[0].shape[1:])
-        self._starts = np.cumsum([0, *(part.shape[0] for part in parts)])
-        self._dtype = dtype
-        self._decoded_dtype = output_dtype(parts[0].dtype, dtype)
-
-    @property
-    def decoded_bytes(self) -> int:
-        """What decoding one row allocates: nothing, where it is a view of the stored bytes."""
-        size = math.prod(self.row_shape) * self._decoded_dtype.itemsize
-        return 0 if len(self.parts) == 1 and size == self.row_bytes else size
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def gather(self, rows: Indices) -> torch.Tensor:
-        if len(self.parts) == 1:
-            return self.decode(self.parts[0].gather_raw(rows), lambda: rows)
-        return self._interleave(rows, lambda part, start, where: part.gather(rows[where] - start))
+    @property
+    def decoded_bytes(self) -> int:
+        """What decoding one row allocates: nothing, where it is a view of the stored bytes."""
+        first = self._parts[0]
+        values = first.shape[1:].numel()
+        unpacked = max(values * part.dtype.itemsize for part in self._parts)
+        in_place = unpacked == self.row_bytes and len(self._parts) == 1
+        converted = self._dtype != first.dtype or len(self._parts) > 1
+        return (0 if in_place else unpacked) + (values * self._dtype.itemsize if converted else 0)
 
-    def decode(self, raw: torch.Tensor, rows: Callable[[], Indices]) -> torch.Tensor:
-        """Values from `raw` (n, row_bytes). Which `rows` they are matters only among stores."""
-        if len(self.parts) == 1:
-            return cast(self.parts[0].decode(raw), self._dtype, self.parts[0].name)
-        return self._interleave(
-            rows(), lambda part, _, where: part.decode(raw[where, : part.row_bytes].contiguous())
-        )
+    def gather(self, rows: Indices, mapped: bool = True) -> torch.Tensor:
+        raw = self._buffers.empty((len(rows), self.row_bytes))
+        self.read_into(rows, raw, mapped)
+        return self._decode(raw, lambda: rows)
 
-    def _interleave(
-        self, rows: Indices, fetch: Callable[[Column, int, Indices], torch.Tensor]
+    def pick(
+        self, held: torch.Tensor, indices: Indices, rows: Callable[[], Indices]
     ) -> torch.Tensor:
-        batch = torch.empty((len(rows), *self.row_shape), dtype=self._decoded_dtype, device="cpu")
-        owners = self._owners(rows)
-        for owner in np.unique(owners):
-            part, where = self.parts[owner], np.flatnonzero(owners == owner)
-            values = cast(fetch(part, self._starts[owner], where), self._dtype, part.name)
-            batch[where] = values
+        """Values from the bytes that `read_into` left in `held`. `rows` tells their row numbers."""
+        raw = self._buffers.empty((len(indices), self.row_bytes))
+        return self._decode(torch.index_select(held, 0, torch.from_numpy(indices), out=raw), rows)
+
+    def read_into(self, rows: Indices, raw: torch.Tensor, mapped: bool) -> None:
+        """Fill `raw` (n, row_bytes). A store of a narrower dtype leaves each row's end unused."""
+        if len(self._parts) == 1:
+            self._parts[0].gather_raw(rows, raw, mapped=mapped)
+            return
+        for part, start, where in self._by_store(rows):
+            found = part.gather_raw(rows[where] - start, mapped=mapped)
+            raw.numpy()[where, : part.row_bytes] = found.numpy()
+
+    def _decode(self, raw: torch.Tensor, rows: Callable[[], Indices]) -> torch.Tensor:
+        first = self._parts[0]
+        if len(self._parts) == 1:
+            return cast(first.decode(raw), self._dtype, first.name, self._buffers)
+        batch = self._buffers.empty((len(raw), *first.shape[1:]), self._dtype)
+        for part, _, where in self._by_store(rows()):
+            values = part.decode(torch.from_numpy(raw.numpy()[where, : part.row_bytes]))
+            batch.index_copy_(0, torch.from_numpy(where), cast(values, self._dtype, part.name))
         return batch
 
-    def _owners(self, rows: Indices) -> Indices:
-        return np.searchsorted(self._starts, rows, side="right") - 1
-
-    def read(self, rows: Indices) -> torch.Tensor:
-        """As `gather`, without mapping the files: for rows that mostly follow one another."""
-        raw = torch.empty((len(rows), self.row_bytes), dtype=torch.uint8, device="cpu")
-        self.read_into(rows, raw)
-        return self.decode(raw, lambda: rows)
-
-    def read_into(self, rows: Indices, raw: torch.Tensor) -> None:
-        if not len(rows):
-            return
-        owners = self._owners(rows)
-        gaps = np.diff(rows) - 1
-        breaks = (gaps < 0) | (gaps * self.row_bytes > _GAP_BYTES) | (np.diff(owners) != 0)
-        breaks |= (gaps > 0) & (np.diff(rows * self.row_bytes // _SPAN_BYTES) != 0)
-        local = rows - self._starts[owners]
-        for first, last in pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(rows)]):
-            part = self.parts[owners[first]]
-            start, stop = int(local[first]), int(local[last - 1]) + 1
-            if stop - start == last - first and part.row_bytes == self.row_bytes:
-                part.read_raw(start, stop, out=raw[first:last])
-            else:
-                span = part.read_raw(start, stop)
-                raw[first:last, : part.row_bytes] = span[local[first:last] - start]
+    def _by_store(self, rows: Indices) -> Iterator[tuple[Column, int, Indices]]:
+        """Each store's column, its first row, and where among `rows` its own are."""
+        owners = np.searchsorted(self._starts, rows, side="right") - 1
+        for owner in np.unique(owners):
+            yield self._parts[owner], self._starts[owner], np.flatnonzero(owners == owner)
 
 
 class ResidentColumn:
-    """Rows that are in memory. With `stored`, they are that column's rows as its shards hold them."""
+    """Rows that are in memory. With `stored`, they are that column's, as its shards hold them."""
 
     def __init__(
         self,
@@ -118,7 +104,7 @@ class ResidentColumn:
         tensor = self._tensor
         return isinstance(tensor, WholeMemoryTensor) and tensor.memory_type == "distributed"
 
-    def gather(self, rows: Indices) -> torch.Tensor:
+    def gather(self, rows: Indices, mapped: bool = True) -> torch.Tensor:
         indices = torch.from_numpy(rows)
         if isinstance(self._tensor, WholeMemoryTensor):
             values = self._tensor.gather(indices)
@@ -135,11 +121,15 @@ def output_dtype(stored: torch.dtype, wanted: torch.dtype | None) -> torch.dtype
     return wanted if wanted is not None and stored.is_floating_point else stored
 
 
-def cast(values: torch.Tensor, wanted: torch.dtype | None, name: str) -> torch.Tensor:
+def cast(
+    values: torch.Tensor, wanted: torch.dtype | None, name: str, buffers: Buffers | None = None
+) -> torch.Tensor:
     dtype = output_dtype(values.dtype, wanted)
     if dtype == values.dtype:
         return values
-    result = values.to(dtype)
+    result = (
+        values.to(dtype) if buffers is None else buffers.empty(values.shape, dtype).copy_(values)
+    )
     may_overflow = result.numel() and torch.finfo(dtype).max < torch.finfo(values.dtype).max
     if may_overflow and not torch.stack(result.aminmax()).isfinite().all():
         lost = values[result.isinf() & values.isfinite()]

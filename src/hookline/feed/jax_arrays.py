@@ -50,7 +50,7 @@ def _narrow(array: Host, dtype: np.dtype[Any]) -> Host:
     lost = narrow != array if dtype.kind in "iu" else np.isinf(narrow) & np.isfinite(array)
     if lost.any():
         raise InputError(
-            f"The {array.dtype} value {array[lost][0]} does not survive JAX's narrowing to {dtype}. "
+            f"The {array.dtype} value {array[lost][0]} would be lost as JAX narrows it to {dtype}. "
             'Call jax.config.update("jax_enable_x64", True) first, or leave that output out.'
         )
     return narrow

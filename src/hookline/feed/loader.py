@@ -22,7 +22,7 @@ from hookline.parallel import Communicator, choose_device
 
 @dataclass
 class _Progress:
-    """How far the caller has come. `upcoming` is where this process believes the next pass starts."""
+    """How far the caller has come, and where this process expects the next pass to start."""
 
     epoch: int
     step: int
@@ -40,8 +40,8 @@ class Loader(IterableDataset[Any]):
         batch_size: Rows per step on each rank.
         dtype: Applies to floating columns; a value that would overflow it is an error.
         last_batch_policy: "partial", "fill" (wrap round to the epoch's first rows) or "drop".
-        global_batch_size: Rows per step over all ranks, in place of `batch_size`. The ranks' batches
-            in turn, and the state, are then the same at any number of ranks.
+        global_batch_size: Rows per step over all ranks, in place of `batch_size`. The global
+            batches and the state are then the same at any number of ranks.
         subset: The rows to use: a part of `store.split()`, a mask, indices or a range.
         order: "exact" is a full shuffle, for rows that fit in memory. "blocked" shuffles blocks of
             rows and then a window of them. "auto" goes by size.
@@ -229,7 +229,7 @@ class Loader(IterableDataset[Any]):
         order = self._strategy.order_of(schedule.rows, schedule.batch, self._seed, epoch)
         if isinstance(order, BlockedOrder) and not table.is_resident:
             return reading.by_windows(table, schedule, order, steps, self._pin)
-        return reading.by_rows(table, schedule, order, steps, self._pin, self.order == "sequential")
+        return reading.by_rows(table, schedule, order, steps, self._pin, self.order == "exact")
 
     @property
     def _uses_pinned_memory(self) -> bool:

@@ -58,19 +58,22 @@ class BlockedOrder:
     """Blocks of neighbouring rows are permuted into a stream, which is read window by window."""
 
     def __init__(self, rows: int, batch: int, block_rows: int, window_steps: int, key: int) -> None:
-        self._rows, self._batch, self._block_rows, self._key = rows, batch, block_rows, key
+        self._rows, self._batch, self.block_rows, self._key = rows, batch, block_rows, key
         self._blocks = Permutation(rows // block_rows, derive_key(key, "blocks"))
         self._full_steps = rows // batch
         self._windows = max(1, -(-self._full_steps // window_steps))
         self.longest_window = -(-self._full_steps // self._windows)
 
-    def stream(self, places: Indices) -> Indices:
-        """The position of the row at each place of the stream."""
-        blocks, offsets = np.divmod(places, self._block_rows)
-        whole = blocks < self._rows // self._block_rows
-        blocks[whole] = self._blocks(blocks[whole])
+    def source_blocks(self, blocks: Indices) -> Indices:
+        """Which block of the rows stands at each of these blocks of the stream."""
+        whole = blocks < self._rows // self.block_rows  # a short last block stays last
+        found = blocks.copy()
+        found[whole] = self._blocks(blocks[whole])
+        return found
+
+    def positions(self, source_blocks: Indices, offsets: Indices) -> Indices:
         # The rotation moves the blocks' edges, and the one short block, from epoch to epoch.
-        return (blocks * self._block_rows + offsets + self._key % self._rows) % self._rows
+        return (source_blocks * self.block_rows + offsets + self._key % self._rows) % self._rows
 
     def window_at(self, step: int) -> Window:
         """Windows are of equal length, since a short last one would mix poorly."""
@@ -95,4 +98,5 @@ class BlockedOrder:
             inside = left & (is_last | (steps < window.steps.stop))
             found[inside] = window.locate(steps[inside], slots[inside])
             left &= ~inside
-        return self.stream(found)
+        blocks, offsets = np.divmod(found, self.block_rows)
+        return self.positions(self.source_blocks(blocks), offsets)

@@ -1,13 +1,12 @@
 """The two ways of turning an order into batches: row by row, and window by window."""
 
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import torch
 
-from hookline.feed.columns import StoredColumn
 from hookline.feed.order import BlockedOrder, Order, Window
 from hookline.feed.permutation import Indices
 from hookline.feed.schedule import Schedule
@@ -17,23 +16,16 @@ from hookline.feed.threads import batch_threads, map_ahead, thread_pool
 Batch = dict[str, torch.Tensor]
 Finish = Callable[[Batch], Batch]
 
-_DISK_THREADS = 8  # they mostly wait, and a disk needs several requests at once to reach its rate
+_DISK_THREADS = 3  # each announces a task's blocks at once, so a few keep the disk's queue full
 _TASK_BYTES = 4 << 20
 _TASK_ROWS = 16_384
 
 
 def by_rows(
-    table: Table, schedule: Schedule, order: Order, steps: range, finish: Finish, in_sequence: bool
+    table: Table, schedule: Schedule, order: Order, steps: range, finish: Finish, mapped: bool
 ) -> Generator[Batch, None, None]:
     def build(rows: Indices) -> Batch:
-        return finish(
-            {
-                name: c.read(rows)
-                if in_sequence and isinstance(c, StoredColumn)
-                else c.gather(rows)
-                for name, c in table.columns.items()
-            }
-        )
+        return finish({name: c.gather(rows, mapped) for name, c in table.columns.items()})
 
     batches = schedule.batches(steps, lambda places: table.rows.take(order(places)))
     if table.is_collective:
@@ -55,7 +47,9 @@ def by_windows(
         if schedule.full_steps in steps:
             # The short last batch is split among the ranks differently, so it is read by itself.
             rows = table.rows.take(order(schedule.last_places()))
-            last = {name: disk.submit(column.read, rows) for name, column in table.stored.items()}
+            last = {
+                name: disk.submit(c.gather, rows, mapped=False) for name, c in table.stored.items()
+            }
         while buffers[0].window is not None:
             current, following = buffers
             following.load(next(windows, None), disk)
@@ -66,60 +60,69 @@ def by_windows(
 
 
 class _WindowBuffer:
-    """The bytes of this rank's strips of one window at a time."""
+    """The blocks that hold this rank's strips of one window, in their order on the disk."""
 
     def __init__(self, table: Table, schedule: Schedule, order: BlockedOrder) -> None:
         self._table, self._schedule, self._order = table, schedule, order
-        self._capacity = (order.longest_window + 1) * len(schedule.slots)
-        # Through NumPy, so that threads may write to it whatever the consumer's grad mode.
+        self._columns = table.stored
+        strips = (order.longest_window + 1) * len(schedule.slots)
+        capacity = min(strips + 2 * order.block_rows, schedule.rows)
+        # NumPy arrays, which threads may write to whatever the consumer's grad mode.
         self._raw = {
-            name: np.empty((self._capacity, column.row_bytes), np.uint8)
-            for name, column in table.stored.items()
+            name: np.empty((capacity, column.row_bytes), np.uint8)
+            for name, column in self._columns.items()
         }
-        self._reads: list[Future[None]] = []
-        self._first = 0
         self.window: Window | None = None
 
     def load(self, window: Window | None, disk: ThreadPoolExecutor) -> None:
         self.window = window
         if window is None:
             return
-        slots = self._schedule.slots
-        self._first, stop = (int(window.strip_start(slot)) for slot in (slots.start, slots.stop))
-        row_bytes = max(1, sum(raw.shape[1] for raw in self._raw.values()))
-        size = max(1, min(_TASK_BYTES // row_bytes, _TASK_ROWS))
+        slots, size = self._schedule.slots, self._order.block_rows
+        start, stop = (int(window.strip_start(slot)) for slot in (slots.start, slots.stop))
+        self._first_block = start // size
+        blocks = self._order.source_blocks(np.arange(self._first_block, -(-stop // size)))
+        self._blocks = np.sort(blocks)
+        self._shelves = np.searchsorted(self._blocks, blocks)
+        # The epoch's one short block sorts last.
+        held = min(-(-stop // size) * size, self._schedule.rows) - self._first_block * size
+        row_bytes = sum(column.row_bytes for column in self._columns.values())
+        task = max(1, min(_TASK_BYTES // row_bytes, _TASK_ROWS, max(size, held // 16)))
         self._reads = [
-            disk.submit(self._read, start, min(start + size, stop))
-            for start in range(self._first, stop, size)
+            disk.submit(self._read, first, min(first + task, held))
+            for first in range(0, held, task)
         ]
 
-    def _rows(self, places: Indices) -> Indices:
-        return self._table.rows.take(self._order.stream(places))
+    def _rows(self, held: Indices) -> Indices:
+        """The row numbers at these indices of the buffer."""
+        shelves, offsets = np.divmod(held, self._order.block_rows)
+        return self._table.rows.take(self._order.positions(self._blocks[shelves], offsets))
 
     def _read(self, start: int, stop: int) -> None:
         rows = self._rows(np.arange(start, stop))
-        for name, column in self._table.stored.items():
-            raw = self._raw[name][start - self._first : stop - self._first]
-            column.read_into(rows, torch.from_numpy(raw))
+        for name, column in self._columns.items():
+            column.read_into(rows, torch.from_numpy(self._raw[name][start:stop]), mapped=False)
 
     def batches(
         self, start: int, finish: Finish, pool: ThreadPoolExecutor
     ) -> Generator[Batch, None, None]:
-        window = self.window
+        window, size = self.window, self._order.block_rows
         assert window is not None
+
+        def find(places: Indices) -> Indices:
+            blocks, offsets = np.divmod(
+                window.locate(*np.divmod(places, self._schedule.batch)), size
+            )
+            return self._shelves[blocks - self._first_block] * size + offsets
+
+        def build(held: Indices) -> Batch:
+            rows = partial(self._rows, held)
+            raw = {name: torch.from_numpy(array) for name, array in self._raw.items()}
+            return finish(
+                {name: c.pick(raw[name], held, rows) for name, c in self._columns.items()}
+            )
+
         for read in self._reads:
             read.result()
         steps = range(max(start, window.steps.start), window.steps.stop)
-        places = self._schedule.full_batches(
-            steps, lambda places: window.locate(*np.divmod(places, self._schedule.batch))
-        )
-        yield from map_ahead(pool, partial(self._build, finish), places)
-
-    def _build(self, finish: Finish, places: Indices) -> Batch:
-        held, rows = torch.from_numpy(places - self._first), partial(self._rows, places)
-        return finish(
-            {
-                name: column.decode(torch.from_numpy(self._raw[name]).index_select(0, held), rows)
-                for name, column in self._table.stored.items()
-            }
-        )
+        yield from map_ahead(pool, build, self._schedule.full_batches(steps, find))

@@ -74,7 +74,7 @@ def _listed(names: str | Sequence[str]) -> list[str]:
 
 
 def _open(data: Store | PathLike | Sequence[Store | PathLike]) -> list[Store]:
-    given = list(data) if isinstance(data, list | tuple) else [data]
+    given: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
     if not given or not all(isinstance(one, Store | str | os.PathLike) for one in given):
         raise InputError(
             f"A Loader cannot read this {type(data).__name__}. Give it a store or its path, a list "

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,12 @@ from hookline.store.manifest import REPAIR
 # Linux allows a process 65,530 mappings by default. A shard takes up to two, in each column.
 MOST_MAPPED_SHARDS = 4096
 _MAP_FIXED = 0x10
+_HUGE_PAGE = 2 << 20
+_GUARDED_BYTES = 1 << 20
+_MOST_VECTORS = 1024
+# Rows this close are read in one call with what lies between them, up to a bounded length.
+_GAP_BYTES = 32 << 10
+_RUN_BYTES = 512 << 10
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -32,7 +39,8 @@ def spans(starts: np.ndarray, start: int, stop: int) -> Iterator[tuple[int, slic
     for shard in range(first, int(np.searchsorted(starts, stop))):
         base = int(starts[shard])
         low, high = max(start, base), min(stop, int(starts[shard + 1]))
-        yield shard, slice(low - base, high - base), slice(low - start, high - start)
+        if low < high:
+            yield shard, slice(low - base, high - base), slice(low - start, high - start)
 
 
 class ShardFiles:
@@ -47,7 +55,9 @@ class ShardFiles:
         self.files, self._starts, self._row_bytes = list(files), starts, row_bytes
         self._names = [os.fsencode(file) for file in files]
         self._sizes: list[int] = (np.diff(starts) * row_bytes).tolist()
-        alignment = mmap.PAGESIZE // math.gcd(mmap.PAGESIZE, row_bytes)
+        # Where the page cache holds a file in huge pages, an aligned mapping gets them too.
+        huge = math.lcm(_HUGE_PAGE, row_bytes) <= 256 * _HUGE_PAGE
+        alignment = math.lcm(_HUGE_PAGE if huge else mmap.PAGESIZE, row_bytes) // row_bytes
         self._slots = np.cumsum([0, *(-(-np.diff(starts) // alignment) * alignment)])
         self._shifts = self._slots - starts
         self._flat: torch.Tensor | None = None
@@ -62,32 +72,75 @@ class ShardFiles:
             with self._opened(shard) as descriptor:
                 self._fill(descriptor, within.start, out.numpy()[target])
 
+    def read_rows(self, indices: np.ndarray, out: torch.Tensor) -> None:
+        """As `gather`, with `pread`: neighbours are read together, and nothing stays mapped."""
+        target = out.numpy()
+        if (indices[1:] < indices[:-1]).any():
+            rising = np.argsort(indices)
+            found = torch.empty_like(out)
+            self.read_rows(indices[rising], found)
+            target[rising] = found.numpy()
+            return
+        cuts = np.searchsorted(indices, self._starts)
+        for shard in np.flatnonzero(np.diff(cuts)).tolist():
+            part = slice(cuts[shard], cuts[shard + 1])
+            with self._opened(shard) as descriptor:
+                self._read_runs(descriptor, indices[part] - self._starts[shard], target[part])
+
+    def _read_runs(self, descriptor: int, rows: np.ndarray, target: np.ndarray) -> None:
+        size, steps = self._row_bytes, np.diff(rows)
+        apart = ((steps - 1) * size > _GAP_BYTES) | (np.diff(rows * size // _RUN_BYTES) > 0)
+        edges = np.concatenate([[0], np.flatnonzero(apart) + 1, [len(rows)]])
+        starts, stops = rows[edges[:-1]].tolist(), (rows[edges[1:] - 1] + 1).tolist()
+        # Announcing all runs first fills the disk's queue, and keeps the kernel from guessing.
+        if hasattr(os, "posix_fadvise"):
+            for start, stop in zip(starts, stops, strict=True):
+                length = (stop - start) * size
+                os.posix_fadvise(descriptor, start * size, length, os.POSIX_FADV_WILLNEED)
+        irregular = np.concatenate([[0], np.cumsum(steps != 1)])
+        for (first, last), start, stop in zip(pairwise(edges.tolist()), starts, stops, strict=True):
+            if irregular[first] == irregular[last - 1]:
+                self._fill(descriptor, start, target[first:last])
+            else:
+                run = np.empty((stop - start, size), np.uint8)
+                self._fill(descriptor, start, run)
+                run.take(rows[first:last] - start, 0, target[first:last], "clip")
+
     def gather(self, indices: np.ndarray, out: torch.Tensor) -> None:
-        shards = np.searchsorted(self._starts, indices, side="right") - 1
-        touched = np.flatnonzero(np.bincount(shards)).tolist()
         if len(self.files) > MOST_MAPPED_SHARDS:
-            return self._gather_unmapped(indices - self._starts[shards], shards, touched, out)
-        flat = self._map(touched)
-        torch.index_select(flat, 0, torch.from_numpy(indices + self._shifts[shards]), out=out)
+            return self.read_rows(indices, out)
+        shards = self._shards_of(indices)
+        touched = np.flatnonzero(np.bincount(shards)).tolist()
+        flat, rows = self._map(touched), indices + self._shifts[shards]
+        # Touching a mapped file that has since been cut short kills the process. The kernel's copy
+        # is safe from that, but slower, so a large gather relies on the check just before it.
+        copied = out.nbytes <= _GUARDED_BYTES and _copy_in_kernel(flat, rows, out)
+        self._check_sizes(touched)
+        if not copied:
+            _select(flat, rows, out)
         return None
 
-    def _gather_unmapped(
-        self, rows: np.ndarray, shards: np.ndarray, touched: list[int], out: torch.Tensor
-    ) -> None:
-        for shard in touched:
-            with self._opened(shard) as descriptor:
-                for place in np.flatnonzero(shards == shard):
-                    self._fill(descriptor, int(rows[place]), out.numpy()[place])
+    def _shards_of(self, indices: np.ndarray) -> np.ndarray:
+        """Guess as if shards had one size, since a search mispredicts at every step."""
+        shards = np.minimum(indices // self._starts[1], len(self.files) - 1)
+        wrong = (indices < self._starts[shards]) | (indices >= self._starts[shards + 1])
+        shards[wrong] = np.searchsorted(self._starts, indices[wrong], side="right") - 1
+        return shards
 
     def _map(self, shards: list[int]) -> torch.Tensor:
         with self._lock:
             if self._flat is None:
                 self._flat = _reserve(int(self._slots[-1]), self._row_bytes)
             for shard in shards:
-                # Touching a mapped file that has since been cut short kills the process.
-                if not (self._mapped[shard] and self._whole(shard)):
+                if not self._mapped[shard]:
                     self._map_shard(self._flat, shard)
             return self._flat
+
+    def _check_sizes(self, shards: list[int]) -> None:
+        for shard in shards:
+            if not self._whole(shard):
+                self._mapped[shard] = False  # it may be replaced by a new file
+                raise_problems([size_problem(self.files[shard], self._sizes[shard])])
 
     def _whole(self, shard: int) -> bool:
         try:
@@ -122,11 +175,37 @@ class ShardFiles:
             rest, offset = rest[count:], offset + count
 
 
+def _select(flat: torch.Tensor, rows: np.ndarray, out: torch.Tensor) -> None:
+    # Copying waits for one row's address translation at a time. Reading each row's ends first
+    # lets the processor overlap many, which makes the whole a third faster.
+    size, every_byte = flat.shape[1], flat.numpy().reshape(-1)
+    every_byte.take(rows * size)
+    every_byte.take(rows * size + size - 1)
+    torch.index_select(flat, 0, torch.from_numpy(rows), out=out)
+
+
+def _copy_in_kernel(flat: torch.Tensor, rows: np.ndarray, out: torch.Tensor) -> bool:
+    """`out = flat[rows]`; False if a row cannot be read, or the system does not offer the call."""
+    if not hasattr(_libc, "process_vm_writev"):
+        return False
+    size, word = flat.shape[1], ctypes.c_size_t
+    for first in range(0, len(rows), _MOST_VECTORS):
+        some = rows[first : first + _MOST_VECTORS]
+        sources = np.full((len(some), 2), size, np.intp)
+        sources[:, 0] = flat.data_ptr() + some * size
+        target = (word * 2)(out.data_ptr() + first * size, len(some) * size)
+        vectors = word(sources.ctypes.data), word(len(some)), target, word(1)
+        if _libc.process_vm_writev(os.getpid(), *vectors, word(0)) != target[1]:
+            return False
+    return True
+
+
 def _reserve(rows: int, row_bytes: int) -> torch.Tensor:
     """A (rows, row_bytes) range of addresses, unmapped with all in it when the tensor goes."""
-    area = mmap.mmap(-1, rows * row_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANON, mmap.PROT_READ)
+    size = rows * row_bytes
+    area = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANON, mmap.PROT_READ)
     # Through ctypes, because torch warns of a read-only buffer.
     address = np.frombuffer(area, np.uint8).ctypes.data
-    buffer: Any = (ctypes.c_uint8 * len(area)).from_address(address)
+    buffer: Any = (ctypes.c_uint8 * size).from_address(address + -address % _HUGE_PAGE)
     buffer.owner = area
     return torch.frombuffer(buffer, dtype=torch.uint8).view(rows, row_bytes)
