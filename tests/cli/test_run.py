@@ -38,7 +38,7 @@ def test_text_in_evaluated_sae_out_and_nothing_done_twice(job, tmp_path, cli):
     assert written() == before
     assert f"{figures['fvu']:.3f}" in again.out
     highlight = figures["highlights"][0]
-    assert f"Latent {highlight['latent']} " in again.out
+    assert f"Latent {highlight['latent']}," in again.out
     assert f"[{highlight['contexts'][0][1]}]" in again.out
 
 

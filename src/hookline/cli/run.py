@@ -1,13 +1,11 @@
 """`hookline run`."""
 
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import hookline as hl
-from hookline._console import printable
 from hookline.cli._shared import (
     Data,
     Device,
@@ -21,12 +19,8 @@ from hookline.cli._shared import (
     suited_count,
 )
 from hookline.cli.evaluate import print_evaluation
+from hookline.cli.report import print_highlights
 from hookline.defaults import MODEL, RUN_TOKENS
-
-if TYPE_CHECKING:
-    from hookline.analysis.passages import Highlight
-
-_BEFORE, _AFTER = 44, 24
 
 
 def run(
@@ -65,14 +59,6 @@ def run(
         print_json({**result.evaluation.as_dict(), **paths, "highlights": highlights})
         return
     print_evaluation(result.evaluation)
-    for highlight in result.highlights:
-        _print_highlight(highlight)
-    print_text(f"\nEvery latent, with its examples: {result.report}")
-
-
-def _print_highlight(highlight: "Highlight") -> None:
-    print_text(f"\nLatent {highlight.latent} fires on {highlight.density:.2%} of tokens")
-    for before, token, after in highlight.contexts:
-        before, after = (printable(re.sub(r"\s+", " ", text)) for text in (before, after))
-        line = f"  {before[-_BEFORE:]:>{_BEFORE}}[{printable(token)}]{after[:_AFTER]}"
-        print_text(line.rstrip())
+    print_text()
+    print_highlights(result.highlights)
+    print_text(f"Every latent, with its examples: {result.report}")
