@@ -67,6 +67,16 @@ def test_a_read_error_reaches_the_consumer_with_the_shards_name(tmp_path, order,
     assert threading.active_count() == threads
 
 
+@pytest.mark.parametrize("cut", [1, 100_000])
+def test_a_large_gather_notices_a_shard_cut_since_it_was_mapped(tmp_path, cut):
+    store = stores.write(tmp_path, 1000, width=1000, shard_rows=250)
+    loader, shard = hl.Loader(store, "x", 500), store["x"].files[2]
+    list(loader)
+    os.truncate(shard, shard.stat().st_size - cut)
+    with pytest.raises(DamagedFileError, match=shard.name):
+        list(loader)
+
+
 def test_the_blocked_order_stays_inside_its_budget(tmp_path):
     store = stores.write(tmp_path, 8192, width=1024, shard_rows=1024)
     budget = store["x"].nbytes // 4

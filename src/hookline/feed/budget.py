@@ -11,7 +11,8 @@ from hookline.memory import available_memory
 from hookline.parallel import Communicator
 
 DEFAULT_BUDGET = 2 << 30
-BLOCK_BYTES = 64 << 10
+# Larger blocks are read faster, and smaller ones mix better.
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 64 << 10, 128 << 10
 # Ranks that cannot talk to each other may not go by their machines, which can differ.
 _EXACT_ON_ANY_MACHINE = 8 << 30
 
@@ -43,7 +44,9 @@ def choose_strategy(table: Table, order: str, limit: int, budget: int, batch: in
             f"A memory budget of {format_bytes(budget)} cannot hold batches of {batch:,} of these "
             f"rows. Give memory_budget={needed:_} (far more, to mix well), or smaller batches."
         )
-    return Strategy("blocked", _block_rows(table), steps)
+    # A block no longer than the window's steps gives a batch at most one row.
+    smallest, largest = (_rows_in(table, size) for size in (_SMALLEST_BLOCK, _LARGEST_BLOCK))
+    return Strategy("blocked", min(max(smallest, steps), largest), steps)
 
 
 def memory_needed(table: Table, strategy: Strategy, batch: int) -> int:
@@ -57,8 +60,8 @@ def _row_bytes(table: Table) -> int:
     return sum(column.row_bytes for column in table.stored.values())
 
 
-def _block_rows(table: Table) -> int:
-    return -(-BLOCK_BYTES // max(column.row_bytes for column in table.stored.values()))
+def _rows_in(table: Table, size: int) -> int:
+    return -(-size // max(column.row_bytes for column in table.stored.values()))
 
 
 def _costs(table: Table, batch: int) -> tuple[int, int]:
@@ -68,5 +71,5 @@ def _costs(table: Table, batch: int) -> tuple[int, int]:
     # Two batches are with the consumer, and one is the epoch's short last one.
     on_their_way = (BATCHES_AHEAD + 3) * (stored + decoded)
     # A window also holds a spare row per slot, and the rest of its first and last blocks.
-    edges = stored + 2 * _block_rows(table) * _row_bytes(table)
+    edges = stored + 2 * _rows_in(table, _LARGEST_BLOCK) * _row_bytes(table)
     return 2 * stored, on_their_way + 2 * edges

@@ -16,7 +16,7 @@ from hookline.feed.threads import batch_threads, map_ahead, thread_pool
 Batch = dict[str, torch.Tensor]
 Finish = Callable[[Batch], Batch]
 
-_DISK_THREADS = 3  # each announces a task's blocks at once, so a few keep the disk's queue full
+_DISK_THREADS = 4  # each announces a task's blocks at once, so a few keep the disk's queue full
 _TASK_BYTES = 4 << 20
 _TASK_ROWS = 16_384
 

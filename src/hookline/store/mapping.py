@@ -110,15 +110,20 @@ class ShardFiles:
         if len(self.files) > MOST_MAPPED_SHARDS:
             return self.read_rows(indices, out)
         shards = self._shards_of(indices)
-        touched = np.flatnonzero(np.bincount(shards)).tolist()
-        flat, rows = self._map(touched), indices + self._shifts[shards]
+        touched = np.flatnonzero(np.bincount(shards))
+        flat, rows = self._map(touched.tolist()), indices + self._shifts[shards]
         # Touching a mapped file that has since been cut short kills the process. The kernel's copy
-        # is safe from that, but slower, so a large gather relies on the check just before it.
-        copied = out.nbytes <= _GUARDED_BYTES and _copy_in_kernel(flat, rows, out)
+        # is safe from that, but slower, so a large gather relies on a check just before it.
+        if out.nbytes <= _GUARDED_BYTES and _copy_in_kernel(flat, rows, out):
+            return self._check_sizes(touched)
+        # One call shows that each shard's last page is there. A cut within that page reads as
+        # zeros, so only the shards with a chosen row in it need a `stat`.
+        ends = (self._starts[touched + 1] + self._shifts[touched]) * self._row_bytes - 1
+        if _copy_in_kernel(flat.view(-1, 1), ends, out.new_empty(len(ends))):
+            rows_in_a_page = mmap.PAGESIZE // self._row_bytes + 1
+            touched = shards[self._starts[shards + 1] - indices <= rows_in_a_page]
         self._check_sizes(touched)
-        if not copied:
-            _select(flat, rows, out)
-        return None
+        return _select(flat, rows, out)
 
     def _shards_of(self, indices: np.ndarray) -> np.ndarray:
         """Guess as if shards had one size, since a search mispredicts at every step."""
@@ -136,8 +141,8 @@ class ShardFiles:
                     self._map_shard(self._flat, shard)
             return self._flat
 
-    def _check_sizes(self, shards: list[int]) -> None:
-        for shard in shards:
+    def _check_sizes(self, shards: np.ndarray) -> None:
+        for shard in sorted(set(shards.tolist())):
             if not self._whole(shard):
                 self._mapped[shard] = False  # it may be replaced by a new file
                 raise_problems([size_problem(self.files[shard], self._sizes[shard])])
