@@ -28,14 +28,15 @@ def minimise(
         if promised <= _TOLERANCE * (value + 0.01):
             return point, True
         step = direction * -length
-        new_value, new_gradient = objective(point + step)
+        trial = point + step
+        new_value, new_gradient = objective(trial)
         if not new_value <= value - 1e-4 * promised:
             length /= 3
             continue
         change = new_gradient - gradient
         if (curvature := _dot(step, change)) > 0:
             history.append((step, change, curvature))
-        point, value, gradient = point + step, new_value, new_gradient
+        point, value, gradient = trial, new_value, new_gradient
         direction, length = _direction(gradient, history, precondition), 1.0
     return point, False
 

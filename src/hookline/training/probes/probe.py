@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pydantic
 import torch
@@ -79,6 +79,12 @@ class Probe(nn.Module):
         self.weight, self.bias, self.sae = nn.Parameter(weight), nn.Parameter(bias), sae
         self.register_buffer("centre", centre)
         self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.sae is not None:
+            self.sae.eval()  # In training, BatchTopK's latents would depend on the other rows.
+        return self
 
     def forward(self, x: Tensor | Sequence[Any]) -> Tensor:
         """Scores (..., outputs) of activations (..., *row shape).

@@ -7,6 +7,7 @@ A map is (columns, width + 1), with its bias last. It minimises the loss plus
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from hookline.training.probes.losses import Loss, Squared
 
 # Past this width the features' covariance costs more than iterating does.
 _WIDEST_EXACT = 2048
+_PANEL = 128
 _SAMPLE_ROWS, _SAMPLE_VALUES, _LEADING_AXES = 2048, 1 << 24, 128
 
 
@@ -43,12 +45,37 @@ def difference_of_means(features: Features, loss: Loss) -> Tensor:
     return linear[1:] - linear[:1] if loss.classes == 2 else linear
 
 
+class _Moments(NamedTuple):
+    """The features' mean under some weights of rows, and their covariance's eigensystem."""
+
+    weights: Tensor
+    centre: Tensor
+    variances: Tensor
+    axes: Tensor
+
+    @classmethod
+    def of(cls, features: Features, weights: Tensor) -> "_Moments":
+        width = features.width
+        centre = torch.zeros(width, dtype=torch.float64)
+        products = torch.zeros(width, width, dtype=torch.float64)
+        for place, block in features:
+            centre += (weights[place] @ block).cpu()
+            # The matrix is symmetric, so panels that reach the diagonal save almost half the work.
+            for start in range(0, width, _PANEL):
+                panel = slice(start, start + _PANEL)
+                weighted = block[:, panel] * weights[place, None]
+                products[panel, start:] += (weighted.T @ block[:, start:]).cpu()
+        variances, axes = torch.linalg.eigh(products - centre.outer(centre), UPLO="U")
+        return cls(weights, centre, variances.clamp(min=0), axes)
+
+
 class Solver:
     """Fits maps on one set of features, keeping what does not depend on the labels."""
 
     def __init__(self, features: Features, on_pass: Callable[[int], None]) -> None:
         self.features, self._on_pass = features, on_pass
-        self._covariance: tuple[Tensor, Tensor, Tensor] | None = None
+        self._moments: _Moments | None = None
+        self._latest: tuple[Tensor, float, Tensor] | None = None
 
     def path(self, loss: Loss, penalties: Iterable[float]) -> Iterator[Tensor]:
         """The best map at each penalty, computed when it is asked for."""
@@ -59,23 +86,20 @@ class Solver:
 
     def _exact(self, loss: Loss, penalties: Iterable[float]) -> Iterator[Tensor]:
         """Ridge regression from the normal equations."""
-        features = self.features
-        width = features.width
-        covariance = torch.zeros(width, width, dtype=torch.float64)
-        cross = torch.zeros(width, loss.columns, dtype=torch.float64)
-        centre = torch.zeros(width, dtype=torch.float64)
-        for place, block in features:
-            weighted = block * loss.weights[place, None]
-            covariance += (weighted.T @ block).cpu()
-            cross += (loss.wanted(place) @ weighted).T.cpu()
-            centre += weighted.sum(0).cpu()
+        # The control's labels differ, but unless classes are balanced its rows weigh the same.
+        if self._moments is None or not torch.equal(self._moments.weights, loss.weights):
+            self._moments = _Moments.of(self.features, loss.weights)
+        _, centre, variances, axes = self._moments
+        cross = torch.zeros(loss.columns, self.features.width, dtype=torch.float64)
+        for place, block in self.features:
+            cross += (loss.wanted(place) * loss.weights[place] @ block).cpu()
         self._on_pass(1)
-        mean = loss.start(features.places).cpu().double()
-        variances, axes = torch.linalg.eigh(covariance - centre.outer(centre))
-        projected = axes.T @ (cross - centre.outer(mean))
+        mean = loss.start(self.features.places).cpu().double()
+        projected = (cross - mean.outer(centre)) @ axes
         for penalty in penalties:
-            weight = (axes @ (projected / (variances.clamp(min=0)[:, None] + penalty))).T
-            yield torch.cat([weight, (mean - weight @ centre)[:, None]], dim=1).to(features.centre)
+            weight = projected / (variances + penalty) @ axes.T
+            bias = mean - weight @ centre
+            yield torch.cat([weight, bias[:, None]], dim=1).to(self.features.centre)
 
     def _iterative(self, loss: Loss, penalties: Iterable[float]) -> Iterator[Tensor]:
         """L-BFGS, each penalty starting from the map of the one before."""
@@ -96,9 +120,17 @@ class Solver:
             yield linear
 
     def _objective(self, loss: Loss, penalty: float, linear: Tensor) -> tuple[float, Tensor]:
-        weight = linear[:, :-1]
-        value = penalty / 2 * float(weight.square().sum())
-        by_weight, by_bias = penalty * weight, linear.new_zeros(loss.columns, 1)
+        # A penalty starts at the very map where the one before ended, so that pass is saved.
+        if self._latest is None or self._latest[0] is not linear:
+            self._latest = (linear, *self._pass(loss, linear))
+        _, value, gradient = self._latest
+        weight = torch.nn.functional.pad(linear[:, :-1], (0, 1))
+        return value + penalty / 2 * float(weight.square().sum()), gradient + penalty * weight
+
+    def _pass(self, loss: Loss, linear: Tensor) -> tuple[float, Tensor]:
+        """The mean loss and its gradient."""
+        value = 0.0
+        by_weight, by_bias = torch.zeros_like(linear[:, :-1]), torch.zeros_like(linear[:, -1:])
         for place, block in self.features:
             losses, slopes = loss.measure(scores_of(linear, block), place)
             value += float(losses @ loss.weights[place])

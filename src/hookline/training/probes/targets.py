@@ -57,7 +57,8 @@ class Task(NamedTuple):
         answers = self.test.answers
         if self.labels:
             return float((predicted == answers).double().mean())
-        return float(1 - (answers - predicted).square().sum() / _spread(answers))
+        spread = _spread(answers)
+        return float(1 - ((answers - predicted).square().sum(0) / spread)[spread > 0].mean())
 
     def balanced_accuracy(self, predicted: Tensor) -> float:
         answers = self.test.answers
@@ -71,7 +72,7 @@ class Task(NamedTuple):
 
 
 def _spread(values: Tensor) -> Tensor:
-    return (values - values.mean(0)).square().sum()
+    return (values - values.mean(0)).square().sum(0)
 
 
 def make_task(
@@ -98,7 +99,7 @@ def make_task(
         Split(rows, some, None if documents is None else documents[rows])
         for rows, some in zip(parts, answers.split([len(rows) for rows in parts]), strict=True)
     )
-    if continuous and not (_spread(train.answers) > 0 and _spread(test.answers) > 0):
+    if continuous and any((s.answers == s.answers[0]).all() for s in (train, test)):
         raise InputError("The target is constant on the training or test rows. Collect more rows.")
     if labels:
         _warn_of([labels[i] for i in np.setdiff1d(range(len(labels)), test.answers)], "test")
@@ -164,6 +165,11 @@ def _classes(
         )
     found, ids = np.unique(used, return_inverse=True)
     labels = (found if found.dtype.kind == "U" else found.astype(np.int64)).tolist()
+    if len(labels) > max(len(used) / 2, 100):
+        raise InputError(
+            f"The target has {len(labels):,} different labels in {len(used):,} rows, too many to "
+            "learn. If they are values, pass continuous=True (--continuous)."
+        )
     if names is not None:
         if strays := [number for number in labels if not 0 <= number < len(names)]:
             raise InputError(

@@ -255,9 +255,9 @@ class _Job:
         return best[1], loss.finish(best[2])
 
     def _predict(self, test: Features, *maps: tuple[Tensor, Tensor]) -> list[Tensor]:
-        found: list[list[Tensor]] = [[] for _ in maps]
-        for _, block in test:
-            for blocks, (weight, bias) in zip(found, maps, strict=True):
+        found = [torch.empty_like(self.task.test.answers) for _ in maps]
+        for place, block in test:
+            for predicted, (weight, bias) in zip(found, maps, strict=True):
                 scores = torch.nn.functional.linear(block, weight, bias)
-                blocks.append((scores.argmax(1) if self.task.labels else scores).cpu())
-        return [torch.cat(blocks) for blocks in found]
+                predicted[place] = (scores.argmax(1) if self.task.labels else scores).cpu()
+        return found
