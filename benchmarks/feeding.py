@@ -3,14 +3,15 @@
 512,000 rows of distilgpt2, 768 wide, fp16, in 64 shards; batches of 4,096 with an exact shuffle.
 The bare `index_select`, NumPy and the three array libraries read the same rows from one file (Zarr
 from uncompressed chunks of 64 rows) with indices made beforehand; HDF5 needs them sorted. SAELens
-reads its own fp32 cache through its default mixing buffer, which is not a full shuffle. The last
-rows show that a first batch costs per shard, not per row: a store is opened and one batch taken, at
-this size and at ten times it.
+reads 65,536 rows from its own fp32 cache through its default mixing buffer, which is not a full
+shuffle. The last rows show that a first batch costs per shard, not per row: a store is opened and
+one batch taken, at this size and at ten times it.
 """
 
 import tempfile
 import time
 import tracemalloc
+import warnings
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
@@ -50,6 +51,8 @@ def _saelens(flat: torch.Tensor, folder: Path) -> Iterable[torch.Tensor]:
     import datasets
     from sae_lens import ActivationsStore
 
+    datasets.disable_progress_bars()
+    warnings.filterwarnings("ignore", "All samples in the training dataset")
     sequences = flat[: 512 * 128].float().view(-1, 128, flat.shape[1])
     features = {
         SITE: datasets.Array2D(shape=sequences.shape[1:], dtype="float32"),

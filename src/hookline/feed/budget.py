@@ -44,9 +44,9 @@ def choose_strategy(table: Table, order: str, limit: int, budget: int, batch: in
             f"A memory budget of {format_bytes(budget)} cannot hold batches of {batch:,} of these "
             f"rows. Give memory_budget={needed:_} (far more, to mix well), or smaller batches."
         )
-    # A block no longer than the window's steps gives a batch at most one row.
+    # A block with fewer rows than the window has steps seldom gives one batch two of them.
     smallest, largest = (_rows_in(table, size) for size in (_SMALLEST_BLOCK, _LARGEST_BLOCK))
-    return Strategy("blocked", min(max(smallest, steps), largest), steps)
+    return Strategy("blocked", min(max(smallest, steps * 2 // 3), largest), steps)
 
 
 def memory_needed(table: Table, strategy: Strategy, batch: int) -> int:
