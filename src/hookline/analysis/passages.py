@@ -128,7 +128,7 @@ def highlights(
     passages = read_passages(store, top.rows[ranked[which], places], tokenizer)
     found = []
     for number in np.unique(which):
-        contexts = [passages.around(index) for index in np.flatnonzero(which == number)]
+        contexts = [passages.around(index) for index in np.flatnonzero(which == number).tolist()]
         latent = ranked[number]
         found.append(Highlight(int(examples.latents[latent]), float(density[latent]), contexts))
     found.sort(key=lambda highlight: -min(len(_words(highlight.contexts)), each))

@@ -187,12 +187,12 @@ def _axis(values: Sequence[float], log: bool, snap: bool) -> _Axis:
     """An axis that holds `values`. With `snap` it ends on ticks."""
     low, high = min(values, default=1.0), max(values, default=1.0)
     if math.isclose(low, high):
-        low, high = (low / 2, high * 2) if log else (low - (abs(low) or 1), high + (abs(low) or 1))
+        low, high = sorted((low / 2, high * 1.5 or 1))
     ticks = _log_ticks(low, high) if log else _even_ticks(low, high)
     if snap:
         low, high = ticks[0], ticks[-1]
     inside = [tick for tick in ticks if low <= tick <= high] or [low, high]
-    return _Axis(low, high, {tick: _number(tick) for tick in inside}, log)
+    return _Axis(low, high, {tick: _number(tick, log) for tick in inside}, log)
 
 
 def _named_axis(names: Sequence[str] | Mapping[float, str], xs: list[float], log: bool) -> _Axis:
@@ -223,15 +223,12 @@ def _log_ticks(low: float, high: float) -> list[float]:
     return [tick for tick in ticks if start <= tick <= stop]
 
 
-def _number(value: float) -> str:
+def _number(value: float, log: bool) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= size:
             return f"{value / size:g}{suffix}"
-    return f"{value:.0e}".replace("e-0", "e-") if _is_tiny_and_round(value) else f"{value:g}"
-
-
-def _is_tiny_and_round(value: float) -> bool:
-    return 0 < abs(value) < 1e-3 and math.isclose(float(f"{value:.0e}"), value)
+    short = f"{value:.0e}".replace("e-0", "e-")
+    return short if log and value < 0.01 and math.isclose(float(short), value) else f"{value:g}"
 
 
 def _shorten(text: str, most: int) -> str:

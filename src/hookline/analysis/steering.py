@@ -194,7 +194,7 @@ class _Positions:
         self.reader = _reader(unwrap(model), find_sites(model, site)[0].module)
         self.skip_first = skip_first
         self.skip_tokens = _special_tokens(model) if skip_tokens is None else list(skip_tokens)
-        self.inputs: dict[str, Any] = {}
+        self.inputs: dict[str, Tensor] = {}
         self.seen = 0
 
     @contextmanager
@@ -207,11 +207,9 @@ class _Positions:
             yield
 
     def _note(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        inputs = dict(
-            zip(inspect.signature(module.forward).parameters, args, strict=False), **kwargs
-        )
-        self.inputs = {name: inputs.get(name) for name in ("input_ids", "attention_mask")}
-        self.inputs["position_ids"] = inputs.get("position_ids")
+        names = inspect.signature(module.forward).parameters
+        inputs = dict(zip(names, args, strict=False), **kwargs)
+        self.inputs = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
         # Read now: by the time of the site, earlier layers have added this pass to the cache.
         self.seen = _cached_tokens(inputs)
 
@@ -225,24 +223,25 @@ class _Positions:
                 "(batch, positions, width)."
             )
         chosen = self._places(x) >= int(self.skip_first)
-        ids = self.inputs.get("input_ids")
-        if _is_per_position(ids, x):
-            ids = ids[:, -x.shape[1] :].to(x.device)
-            chosen = chosen & ~torch.isin(ids, ids.new_tensor(self.skip_tokens))
+        if (ids := self._by_position("input_ids", x)) is not None:
+            chosen = chosen & ~torch.isin(ids[:, -x.shape[1] :], ids.new_tensor(self.skip_tokens))
         return chosen.expand(x.shape[:2])
 
     def _places(self, x: Tensor) -> Tensor:
         """Each position's place in its sequence; -1 for padding."""
         length = x.shape[1]
-        if _is_per_position(mask := self.inputs.get("attention_mask"), x):
-            return torch.where(mask.bool(), mask.cumsum(1) - 1, -1)[:, -length:].to(x.device)
-        if _is_per_position(places := self.inputs.get("position_ids"), x):
-            return places[:, -length:].to(x.device)
+        if (mask := self._by_position("attention_mask", x)) is not None:
+            return torch.where(mask.bool(), mask.cumsum(1) - 1, -1)[:, -length:]
+        if (places := self._by_position("position_ids", x)) is not None:
+            return places[:, -length:]
         return torch.arange(self.seen, self.seen + length, device=x.device)
 
-
-def _is_per_position(value: Any, x: Tensor) -> Any:
-    return isinstance(value, Tensor) and value.ndim == 2 and value.shape[1] >= x.shape[1]
+    def _by_position(self, name: str, x: Tensor) -> Tensor | None:
+        """The model's input of this name, if it is (batch, positions) and covers the site's."""
+        value = self.inputs.get(name)
+        if value is None or value.ndim != 2 or value.shape[1] < x.shape[1]:
+            return None
+        return value.to(x.device)
 
 
 def _reader(model: nn.Module, site: nn.Module) -> nn.Module | None:

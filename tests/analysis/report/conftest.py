@@ -12,9 +12,10 @@ from hookline.sae import Provenance
 from tests import tiny
 
 HOSTILE = [
-    "a</script><script>x=1",
-    "a<img src=x onerror=f()>",
-    "a<!--<script> &lt; {{7}}",
+    "a</script><script>",
+    "a<img src onerror=f>",
+    "a<!--<script>",
+    "a &lt; {{7}}",
     "a 👩‍🔬 and 🎉!",
     "a שלום עולם",
     "a مرحبا بك",
@@ -59,7 +60,7 @@ def hostile_run(tmp_path_factory):
     records = [{"text": text, "label": [LABEL, "even"][n % 2]} for n, text in enumerate(HOSTILE)]
     data.write_text("".join(json.dumps(record) + "\n" for record in records))
     store = hl.open_store(collect_from(model, data, out=folder / "store", label_column="label"))
-    return Run(model, store, random_sae(store, latents=256, k=16))
+    return Run(model, store, random_sae(store, latents=16, k=4))
 
 
 @pytest.fixture

@@ -126,11 +126,12 @@ def test_hostile_text_shows_as_that_text(visit, hostile_run, tmp_path):
     passages, marks = page.evaluate(
         """async () => {
           const found = [[], []];
-          for (let latent = 0; latent < 40; latent++) {
+          for (let latent = 0; latent < 16; latent++) {
             location.hash = `latent=${latent}`;
             await new Promise((done) => addEventListener("hashchange", done, { once: true }));
             [".passage p", "mark"].forEach((selector, kind) => {
-              for (const node of document.querySelectorAll(selector)) found[kind].push(node.textContent);
+              const nodes = [...document.querySelectorAll(selector)];
+              found[kind].push(...nodes.map((node) => node.textContent));
             });
           }
           return found;

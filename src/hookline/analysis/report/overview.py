@@ -31,18 +31,20 @@ def describe(
 ) -> dict[str, Any]:
     config, store = sae.config, examples.store
     origin, total = store.provenance, len(examples.density)
+    documents = "images" if origin.kind == "images" else "documents"
     facts = [
         config.architecture + (f", k {config.k}" if config.k else ""),
         f"{config.n_input_features:,} → {total:,} latents",
         f"{len(store):,} rows"
-        + (f" from {store.documents:,} documents" if store.documents else ""),
+        + (f" from {store.documents:,} {documents}" if store.documents else ""),
     ]
     return {
         "model": _without_folders(origin.model or str(store.path)),
         "site": examples.site,
         "facts": facts + ([_without_folders(origin.data)] if origin.data else []),
         "figures": _figures(evaluation) if evaluation else [],
-        "plots": [*(_curves(Path(metrics)) if metrics else []), _densities(examples)],
+        "curves": _curves(Path(metrics)) if metrics else [],
+        "densities": _densities(examples),
     }
 
 
@@ -99,7 +101,7 @@ def _densities(examples: Examples) -> str:
     return histogram_plot(
         edges.tolist(),
         counts.tolist(),
-        title=f"Latent density ({len(examples.density) - len(live):,} never fire)",
+        title=f"Latent density (never active: {len(examples.density) - len(live):,})",
         x_label="share of rows",
         y_label="latents",
         log_x=True,

@@ -52,12 +52,12 @@ function focusText(place) {
 
 // A passage as whole characters: [{ text, values, focus }], with the value of each token in them.
 function tokensAt(place) {
-  const window = text.windows && part(text.windows, place, text.windows.length / data.rows.length);
+  const heats = text.windows && part(text.windows, place, text.windows.length / data.rows.length);
   const tokens = [];
   let token = { text: "", values: [], focus: false };
   for (const spot of range(text.start[place], text.stop[place])) {
-    if (window) {
-      token.values.push(window[spot - text.focus[place] + text.before]);
+    if (heats) {
+      token.values.push(heats[spot - text.focus[place] + text.before]);
       token.focus ||= spot === text.focus[place];
     }
     if (!(token.text = pieceAt(spot))) continue;

@@ -73,7 +73,7 @@ function line(place, peak) {
     element("span.value", { title: origin(place), "--heat": value / peak }, activation(value)),
     text ? passage(place, peak) : element("bdi.origin", {}, origin(place)),
   );
-  if (text && labels) row.append(chip(labelAt(place)));
+  if (text && labels) row.append(element("span.label", {}, chip(labelAt(place))));
   if (text) row.onclick = () => getSelection().isCollapsed && row.classList.toggle("open");
   return row;
 }
