@@ -1,29 +1,32 @@
 """Probes
 
-60,000 rows of distilgpt2's `transformer.h.2`, split by document into 70% training, 10% validation
+40,000 rows of distilgpt2's `transformer.h.2`, split by document into 70% training, 10% validation
 and 20% test rows. The labels say what the *next* token is: whether it begins a word (2 classes),
 or which of 6 kinds it is. Hookline's time is all of `train_probe`: reading the store,
 standardising, choosing the penalty from 9 values on the validation rows, and fitting the
 shuffled-label control. scikit-learn gets the same rows already in memory as float32 and fits no
 control. Its "one fit" is `StandardScaler` and `LogisticRegression` or `RidgeClassifier` at their
 defaults (but `max_iter=1000`). Its "search" fits the 5 penalties from 1 to 1e-4, logistic with
-warm starts, and keeps the most accurate on the validation rows.
+warm starts, and keeps the most accurate on the validation rows. Both sides get one thread.
 """
 
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import torch
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
 import hookline as hl
 from benchmarks import harness
 from benchmarks.harness import Figure
 from hookline.sources import load_tokenizer
 
-ROWS = 60_000
+ROWS = 40_000
 PENALTIES = (1, 1e-1, 1e-2, 1e-3, 1e-4)
 
 
@@ -96,7 +99,10 @@ def compare(store: hl.Store, labels: np.ndarray, method: str) -> list[Figure]:
 
 
 def run(source: Path | None = None, rows: int = ROWS) -> list[Figure]:
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, ExitStack() as restore:
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        restore.enter_context(threadpool_limits(1))
         store = labelled_store(source or harness.activations(), Path(folder) / "store", rows)
         kinds = store["target"][:].numpy()
         hl.train_probe(store, "x", kinds >= 4, method="means")  # Imports are not part of a fit.
