@@ -50,6 +50,9 @@ class Architecture:
     def start(self, vectors: Vectors, cutoff: float) -> None:
         """Set the vectors for training, given that k pre-activations a row exceed `cutoff`."""
 
+    def constrain(self, vectors: Vectors) -> None:
+        """Bring the vectors back into their range after a step."""
+
 
 class Selecting(Architecture):
     """Keeps the largest pre-activations, unchanged."""
@@ -76,13 +79,15 @@ class Penalised(Architecture):
         """The penalty's weight at which an activation of about `cutoff` just pays for itself."""
         raise NotImplementedError
 
-    def constrain(self, vectors: Vectors) -> None:
-        """Bring the vectors back into their range after a step."""
-
 
 class Relu(Penalised):
     options = ("k", "l1_coefficient")
     resamples = True
+
+    def check(self, config: "Config") -> None:
+        super().check(config)
+        if config.k is not None and config.l1_coefficient is not None:
+            raise ValueError("relu takes k or l1_coefficient, not both. Leave one out")
 
     def activate(self, pre: Tensor, vectors: Vectors, config: "Config", learning: bool) -> Tensor:
         return pre.relu()
@@ -127,7 +132,7 @@ class BatchTopK(Selecting):
 
     def select(self, selector: Selector, k: int, vectors: Vectors, rate: float) -> Entries:
         entries, cutoff = selector.per_batch(k)
-        vectors["threshold"].lerp_(cutoff, rate)
+        vectors["threshold"].mul_(1 - rate).add_(rate * cutoff)
         return entries
 
 

@@ -93,6 +93,10 @@ class SparseAutoencoder(nn.Module):
     def _architecture(self) -> Architecture:
         return architecture_named(self.config.architecture)
 
+    def _vectors(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in self._architecture.vector_names}
+        return {"bias": self.encoder.bias, **own}
+
     @property
     def directions(self) -> Tensor:
         """What each latent adds to the reconstruction: ([C,] L, D), a view of the decoder."""
@@ -107,12 +111,8 @@ class SparseAutoencoder(nn.Module):
         self._check_shape(x, self.config.n_input_features, "activations")
         x = x.to(self.tied_bias.dtype)
         pre = self.encoder(x - self.tied_bias if self.config.subtract_bias else x)
-        architecture = self._architecture
-        vectors = {name: getattr(self, name) for name in architecture.vector_names}
         learning = self.training and torch.is_grad_enabled()
-        return architecture.activate(
-            pre, {"bias": self.encoder.bias, **vectors}, self.config, learning
-        )
+        return self._architecture.activate(pre, self._vectors(), self.config, learning)
 
     def decode(self, latents: Tensor) -> Tensor:
         self._check_shape(latents, self.config.n_learned_features, "latents")
@@ -130,6 +130,7 @@ class SparseAutoencoder(nn.Module):
     def post_backwards_hook(self) -> None:
         """Give the decoder's directions unit norm again. Call it after each optimiser step."""
         self.decoder.weight.copy_(nn.functional.normalize(self.decoder.weight, dim=-2))
+        self._architecture.constrain(self._vectors())
 
     def check_fits(self, width: int, model: str | None = None, site: str | None = None) -> None:
         """Refuse activations of another width, and warn about another model or site."""

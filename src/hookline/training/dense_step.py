@@ -65,7 +65,8 @@ class DenseStep(Step):
 
     def _coefficient(self) -> float:
         if self.config.l1_coefficient is not None:
-            return self.config.l1_coefficient
+            # It is given against the mean squared error, and the loss here has the sum.
+            return self.config.l1_coefficient * self.config.n_input_features
         return math.exp(self.state.log_coefficient.sum())
 
     def _steer(self, active: int, n_rows: int) -> None:

@@ -18,7 +18,7 @@ from hookline.store import Store, as_store
 _ROWS_PER_LATENT = 96
 _ENOUGH_ROWS = 400_000
 _MOST_EPOCHS = 30
-_WARM_UP, _DECAY = 0.02, 0.3
+_WARM_UP, _DECAY = 0.02, 0.5
 
 
 def choose_config(
@@ -63,7 +63,7 @@ def default_rows(available: int) -> int:
 
 def default_batch_size(rows: int, available: int) -> int:
     """A short run gains more from further steps than from larger ones."""
-    return min(_power_of_two(rows / 400, 32, 4096), available)
+    return min(_power_of_two(rows**0.5, 32, 4096), available)
 
 
 def default_learning_rate(config: SparseAutoencoderConfig, steps: int) -> float:

@@ -29,7 +29,7 @@ class Adam(NamedTuple):
 
     rate: float
     step: int
-    beta1: float = 0.9
+    beta1: float = 0.7
     beta2: float = 0.999
     epsilon: float = 1e-8
 

@@ -15,7 +15,7 @@ _BLOCK = 32
 _NEGLIGIBLE = np.float32(1e-30)
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Cached beside the source, else in the user's cache folder, else compiled in each process."""
     try:
         return numba.njit(cache=True, **_OPTIONS)(function)
@@ -23,14 +23,17 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return numba.njit(**_OPTIONS)(function)
 
 
-@_compiled
+@compiled
 def keep_largest(
     tile: ndarray, bias: ndarray, first_latent: int, values: ndarray, latents: ndarray
 ) -> None:
-    """Offer `tile + bias` to each row's heap, whose root is the smallest value kept."""
+    """Offer `tile + bias` to each row's heap, whose root is the smallest value kept.
+
+    The tile may have spare rows and columns.
+    """
     # Unsigned indices spare Numba's check for negative ones, which would stop vectorisation.
-    one, k, width = np.uint64(1), np.uint64(values.shape[1]), np.uint64(tile.shape[1])
-    for row in range(tile.shape[0]):
+    one, k, width = np.uint64(1), np.uint64(values.shape[1]), np.uint64(len(bias))
+    for row in range(len(values)):
         start = np.uint64(0)
         while start < width:
             stop = min(start + np.uint64(_BLOCK), width)
@@ -59,7 +62,7 @@ def keep_largest(
             start = stop
 
 
-@_compiled
+@compiled
 def group(
     keys: ndarray,
     others: ndarray,
@@ -80,7 +83,29 @@ def group(
         sorted_values[place] = values[entry]
 
 
-@_compiled
+@compiled
+def _four(indices: ndarray, values: ndarray, entry: int, stop: int) -> Any:
+    """Four entries, since reading four rows at once hides the wait for memory.
+
+    Past `stop` the last is repeated, with the value 0.
+    """
+    b, c, d = min(entry + 1, stop - 1), min(entry + 2, stop - 1), min(entry + 3, stop - 1)
+    return (indices[entry], indices[b], indices[c], indices[d]), (
+        values[entry],
+        values[b] * np.float32(b > entry),
+        values[c] * np.float32(c > b),
+        values[d] * np.float32(d > c),
+    )
+
+
+@compiled
+def _add_rows(total: ndarray, table: ndarray, rows: Any, weights: Any) -> None:
+    (a, b, c, d), (p, q, r, s) = rows, weights
+    for i in range(len(total)):
+        total[i] += p * table[a, i] + q * table[b, i] + r * table[c, i] + s * table[d, i]
+
+
+@compiled
 def decode_rows(
     first: int,
     last: int,
@@ -90,27 +115,16 @@ def decode_rows(
     decoder: ndarray,
     out: ndarray,
 ) -> None:
-    width = out.shape[1]
     for row in range(first, last):
-        for i in range(width):
-            out[row, i] = 0
-        entry, stop = starts[row], starts[row + 1]
-        # Four directions at a time keep more reads from memory in flight.
-        while entry + 4 <= stop:
-            a, b, c, d = latents[entry], latents[entry + 1], latents[entry + 2], latents[entry + 3]
-            p, q, r, s = values[entry], values[entry + 1], values[entry + 2], values[entry + 3]
-            for i in range(width):
-                out[row, i] += (
-                    p * decoder[a, i] + q * decoder[b, i] + r * decoder[c, i] + s * decoder[d, i]
-                )
-            entry += 4
-        for rest in range(entry, stop):
-            a, p = latents[rest], values[rest]
-            for i in range(width):
-                out[row, i] += p * decoder[a, i]
+        total = out[row]
+        for i in range(len(total)):
+            total[i] = 0
+        for entry in range(starts[row], starts[row + 1], 4):
+            chosen, weights = _four(latents, values, entry, starts[row + 1])
+            _add_rows(total, decoder, chosen, weights)
 
 
-@_compiled
+@compiled
 def _descend(weight: Any, row: int, gradient: ndarray, adam: ndarray) -> None:
     value, first, second = weight
     rate, epsilon, gain1, gain2 = adam[0], adam[1], adam[2], adam[3]
@@ -123,7 +137,7 @@ def _descend(weight: Any, row: int, gradient: ndarray, adam: ndarray) -> None:
         value[row, i] -= rate * mean / (np.sqrt(square) + epsilon)
 
 
-@_compiled
+@compiled
 def update_latents(
     first: int,
     last: int,
@@ -146,17 +160,21 @@ def update_latents(
         for i in range(width):
             for_encoder[i] = for_decoder[i] = 0
         total = parallel = np.float32(0)
-        for entry in range(starts[latent], starts[latent + 1]):
-            row, value = rows[entry], values[entry]
-            slope = np.float32(0)
+        for entry in range(starts[latent], starts[latent + 1], 4):
+            (a, b, c, d), (p, q, r, s) = _four(rows, values, entry, starts[latent + 1])
+            # The loss's slope for each of the four values.
+            e = f = g = h = np.float32(0)
             for i in range(width):
-                slope += errors[row, i] * directions[latent, i]
-            source = row % n_inputs
-            for i in range(width):
-                for_encoder[i] += slope * inputs[source, i]
-                for_decoder[i] += value * errors[row, i]
-            total += slope
-            parallel += slope * value
+                e += errors[a, i] * directions[latent, i]
+                f += errors[b, i] * directions[latent, i]
+                g += errors[c, i] * directions[latent, i]
+                h += errors[d, i] * directions[latent, i]
+            f, g, h = f * np.float32(q != 0), g * np.float32(r != 0), h * np.float32(s != 0)
+            sources = a % n_inputs, b % n_inputs, c % n_inputs, d % n_inputs
+            _add_rows(for_encoder, inputs, sources, (e, f, g, h))
+            _add_rows(for_decoder, errors, (a, b, c, d), (p, q, r, s))
+            total += e + f + g + h
+            parallel += e * p + f * q + g * r + h * s
         bias_gradient[latent] = total
         _descend(encoder, latent, for_encoder, adam)
 

@@ -11,15 +11,18 @@ from functools import cache
 
 import numpy as np
 import torch
+from numpy import ndarray
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from hookline.sae.kernels import loops
+from hookline.sae.kernels import loops, screening
 from hookline.sae.kernels.interface import Adam, Entries, Weight
 
 # A tile of pre-activations stays in the cache, yet is large enough to repay BLAS for packing.
 _TILE_ROWS = 1024
 _TILE_LATENTS = 1024
+_SCREENED_ROWS = 132
+_SPARE_CANDIDATES = 4
 # Below this many multiplications, waking another thread costs more than it saves.
 _WORK_PER_THREAD = 1 << 21
 
@@ -36,20 +39,9 @@ class NumbaKernels:
         return out
 
     def top_k(self, inputs: Tensor, encoder: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        x, weights, biases = inputs.numpy(), encoder.numpy(), bias.numpy()
-        values, latents = np.zeros((len(x), k), np.float32), np.zeros((len(x), k), np.int64)
-
-        def rows(first: int, last: int) -> None:
-            space = np.empty((last - first) * min(_TILE_LATENTS, len(weights)), np.float32)
-            for start in range(0, len(weights), _TILE_LATENTS):
-                part = slice(start, start + _TILE_LATENTS)
-                tile = space[: (last - first) * len(weights[part])].reshape(last - first, -1)
-                np.matmul(x[first:last], weights[part].T, out=tile)
-                loops.keep_largest(
-                    tile, biases[part], start, values[first:last], latents[first:last]
-                )
-
-        _share_products(rows, len(x), x.size * len(weights))
+        screens = _screening_pays(*inputs.shape, len(encoder), k) and screening.suits_processor()
+        find = _top_k_by_screening if screens else _top_k_by_blas
+        values, latents = find(inputs.numpy(), encoder.numpy(), bias.numpy(), k)
         return torch.from_numpy(values), torch.from_numpy(latents)
 
     def decode(self, entries: Entries, decoder: Tensor, n_rows: int) -> Tensor:
@@ -93,7 +85,60 @@ class NumbaKernels:
         return torch.from_numpy(bias_gradient)
 
 
-def _grouped(keys: Tensor, n_keys: int, others: Tensor, values: Tensor) -> tuple[np.ndarray, ...]:
+def _screening_pays(n_rows: int, width: int, n_latents: int, k: int) -> bool:
+    return n_rows >= 128 and width >= 128 and n_latents >= 16 * (k + _SPARE_CANDIDATES)
+
+
+def _empty_heaps(n_rows: int, k: int) -> tuple[ndarray, ndarray]:
+    return np.zeros((n_rows, k), np.float32), np.zeros((n_rows, k), np.int64)
+
+
+def _top_k_by_blas(x: ndarray, encoder: ndarray, bias: ndarray, k: int) -> tuple[ndarray, ndarray]:
+    values, latents = _empty_heaps(len(x), k)
+
+    def rows(first: int, last: int) -> None:
+        tile = np.empty((last - first, min(_TILE_LATENTS, len(encoder))), np.float32)
+        for start in range(0, len(encoder), _TILE_LATENTS):
+            part = slice(start, start + _TILE_LATENTS)
+            np.matmul(x[first:last], encoder[part].T, out=tile[:, : len(bias[part])])
+            loops.keep_largest(tile, bias[part], start, values[first:last], latents[first:last])
+
+    _share_products(rows, len(x), x.size * len(encoder))
+    return values, latents
+
+
+def _top_k_by_screening(
+    x: ndarray, encoder: ndarray, bias: ndarray, k: int
+) -> tuple[ndarray, ndarray]:
+    values, latents = _empty_heaps(len(x), k)
+    proved = np.empty(len(x), bool)
+    threads = _threads_for(x.size * len(encoder) // 8)
+    rounded = screening.space_for(*encoder.shape, screening.BLOCK_LATENTS)
+
+    def round_latents(first: int, last: int) -> None:
+        screening.round_vectors(first, last, encoder, *rounded)
+
+    def rows(first: int, last: int) -> None:
+        own = slice(first, last)
+        inputs = screening.space_for(*x[own].shape, screening.BLOCK_ROWS)
+        screening.round_vectors(0, len(inputs[1]), x[own], *inputs)
+        scores, candidates = _empty_heaps(last - first, k + _SPARE_CANDIDATES + k // 8)
+        screening.keep_highest_bounds(*inputs, *rounded, bias, scores, candidates)
+        best_left_out = scores[:, 0].copy()
+        screening.rescore(x[own], encoder, bias, scores, candidates)
+        no_bias = np.zeros(scores.shape[1], np.float32)
+        loops.keep_largest(scores, no_bias, 0, values[own], latents[own])
+        latents[own] = np.take_along_axis(candidates, latents[own], axis=1)
+        proved[own] = values[own, 0] >= best_left_out
+
+    _share(round_latents, len(rounded[1]), threads, threads)
+    _share(rows, len(x), threads * -(-len(x) // (threads * _SCREENED_ROWS)), threads)
+    if not proved.all():
+        values[~proved], latents[~proved] = _top_k_by_blas(x[~proved], encoder, bias, k)
+    return values, latents
+
+
+def _grouped(keys: Tensor, n_keys: int, others: Tensor, values: Tensor) -> tuple[ndarray, ...]:
     """Where each key's run starts, then `others` and `values` sorted by key."""
     starts = np.zeros(n_keys + 2, np.int64)
     result = starts, np.empty(len(keys), np.int64), np.empty(len(keys), np.float32)

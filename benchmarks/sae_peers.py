@@ -1,0 +1,80 @@
+"""sparsify's and SAELens's TopK autoencoders, each stepped as its own trainer steps it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Peer(NamedTuple):
+    step: Callable[[Tensor], object]
+    run: Callable[[Tensor], tuple[Tensor, Tensor]]
+    """The latents that fired, and the reconstruction."""
+
+
+def sparsify(
+    first_batch: Tensor, latents: int, k: int, steps: int, optimizer: str, rate: float
+) -> Peer:
+    """Its trainer also runs a language model, so the update is repeated here, call for call.
+
+    `optimizer` is "signum", its default, or "adam" with its linear decay and no warm-up.
+    """
+    from schedulefree import ScheduleFreeWrapper
+    from sparsify import SparseCoder, SparseCoderConfig
+    from sparsify.sign_sgd import SignSGD
+
+    sae = SparseCoder(first_batch.shape[1], SparseCoderConfig(num_latents=latents, k=k))
+    sae.b_dec.data = first_batch.mean(0)
+    if optimizer == "adam":
+        descent = torch.optim.Adam(sae.parameters(), rate)
+        schedules = [torch.optim.lr_scheduler.LinearLR(descent, 1, 0, steps)]
+    else:
+        descent = ScheduleFreeWrapper(SignSGD(sae.parameters(), rate), momentum=0.95)
+        descent.train()
+        schedules = []
+
+    def step(batch: Tensor) -> None:
+        sae.set_decoder_norm_to_unit_norm()
+        sae(batch).fvu.backward()
+        sae.remove_gradient_parallel_to_decoder_directions()
+        descent.step()
+        descent.zero_grad()
+        for schedule in schedules:
+            schedule.step()
+
+    def run(batch: Tensor) -> tuple[Tensor, Tensor]:
+        if optimizer == "signum":
+            descent.eval()
+        output = sae(batch)
+        return output.latent_indices[output.latent_acts > 0], output.sae_out
+
+    return Peer(step, run)
+
+
+def saelens(
+    first_batch: Tensor, latents: int, k: int, steps: int, sparse: bool, rate: float
+) -> Peer:
+    """Its own trainer's step, with the rate decaying over the last fifth of the run."""
+    from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
+    from sae_lens.config import SAETrainerConfig
+    from sae_lens.training.sae_trainer import SAETrainer
+
+    n_rows, width = first_batch.shape
+    sae = TopKTrainingSAE(
+        TopKTrainingSAEConfig(d_in=width, d_sae=latents, k=k, use_sparse_activations=sparse)
+    )
+    settings = SAETrainerConfig(
+        steps * n_rows, n_rows, lr=rate, lr_end=rate / 10, lr_decay_steps=steps // 5
+    )
+    trainer = SAETrainer(settings, sae, iter(()))
+
+    def step(batch: Tensor) -> None:
+        trainer.step(batch)
+        trainer.n_training_steps += 1
+
+    def run(batch: Tensor) -> tuple[Tensor, Tensor]:
+        code = sae.encode(batch)
+        return code.to_dense().nonzero()[:, 1], sae.decode(code)
+
+    return Peer(step, run)

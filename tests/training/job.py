@@ -1,0 +1,76 @@
+"""A process or rank that trains what a JSON list of runs says: `python job.py STORE RUNS`."""
+
+import json
+import os
+import signal
+import sys
+
+import torch
+
+import hookline as hl
+from hookline._console import verbose
+from hookline.parallel import get_global_communicator
+from hookline.training.recipe import Recipe
+from hookline.training.run import Run
+from tests.training import planted
+
+# Twenty steps, with short last batches of 2 rows: on three ranks, one then reads nothing.
+SETTINGS = {"rows": 505, "batch_size": 33, "holdout": 0}
+CONFIGS = {
+    "topk": planted.config("topk", 100, prefixes=(20, 50)),
+    "batchtopk": planted.config("batchtopk", 100),
+    "jumprelu": planted.config("jumprelu", 100),
+    "relu": planted.config("relu", 100),
+}
+
+
+def make_store(path):
+    return planted.store(path, x=planted.rows(101) + 50)
+
+
+def hasten(set_attribute):
+    """Have latents die, and be revived or resampled, within twenty steps."""
+    set_attribute(Recipe, "dead_after", 40)
+    set_attribute(Recipe, "auxiliary_k", 4)
+    set_attribute(Recipe, "resamples_at", lambda self, step: step % 5 == 0)
+
+
+def train(store, out, **options):
+    plans = {name: ("x", config) for name, config in CONFIGS.items()}
+    return hl.train_saes(store, plans, out=out, **SETTINGS | options)
+
+
+def die_after(step):
+    """The last rank is killed in mid-step, when only some of the sweep's runs have taken it."""
+    advance, comm = Run.advance, get_global_communicator()
+
+    def advance_then_die(run, rows, position):
+        advance(run, rows, position)
+        at_moment = position.step == step and run.recipe.config == CONFIGS["batchtopk"]
+        if at_moment and comm.get_rank() == comm.get_size() - 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    Run.advance = advance_then_die
+
+
+def main(store, runs):
+    hasten(setattr)
+    comm = get_global_communicator()
+    for options in json.loads(runs):
+        if "die_after" in options:
+            die_after(options.pop("die_after"))
+        try:
+            with verbose():
+                saes = train(store, **options)
+        except hl.HooklineError as error:
+            print(f"rank {comm.get_rank()} refused: {error}\n", end="", flush=True)
+            continue
+        for sae in saes.values():
+            copies = comm.all_gather(
+                torch.cat([w.flatten() for w in sae.state_dict().values()])[None]
+            )
+            assert (copies == copies[0]).all()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

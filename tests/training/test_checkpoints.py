@@ -1,0 +1,173 @@
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import hookline as hl
+from hookline.errors import DamagedFileError, HooklineWarning, InputError, StateError, WriteError
+from hookline.training import checkpoints
+from tests.training import planted
+
+SAMPLE = Path(__file__).parent.parent / "samples" / "training-v1"
+LAST = "checkpoints/step-00000006"
+
+
+def train(store, out, **options):
+    settings = {"rows": 1280, "batch_size": 64, "checkpoint_every": 2, **options}
+    return hl.train_sae(store, "x", settings.pop("config", planted.config()), out=out, **settings)
+
+
+def interrupt_at(step):
+    def log(figures):
+        if figures["step"] == step:
+            raise KeyboardInterrupt
+
+    return log
+
+
+def steps_logged(folder):
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line)["step"] for line in lines]
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return planted.store(tmp_path_factory.mktemp("rows") / "store", x=planted.rows(674))
+
+
+@pytest.fixture(scope="module")
+def unbroken(store):
+    return train(store, None, checkpoint_every=None)
+
+
+@pytest.fixture
+def stopped(store, tmp_path):
+    """A run that was interrupted at step 7, with checkpoints from steps 4 and 6."""
+    with pytest.raises(KeyboardInterrupt):
+        train(store, tmp_path / "sae", log_to=interrupt_at(7))
+    return tmp_path / "sae"
+
+
+def test_a_run_resumes_bit_for_bit_and_is_then_skipped(store, stopped, unbroken):
+    assert len(list(stopped.glob("checkpoints/*"))) == 2
+    with (stopped / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 8, "ro')
+    seen = []
+    for _ in range(2):
+        planted.assert_same(train(store, stopped, log_to=seen.append), unbroken)
+    assert [line["step"] for line in seen] == list(range(7, 21))
+    assert steps_logged(stopped) == list(range(1, 21))
+    assert not (stopped / "checkpoints").exists()
+
+
+def test_checkpoints_go_by_time_unless_told_otherwise(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("hookline.training.run._SECONDS_BETWEEN_CHECKPOINTS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        train(store, tmp_path, checkpoint_every=None, log_to=interrupt_at(2))
+    assert (tmp_path / "checkpoints/step-00000001").exists()
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("name", ["checkpoint.json", "part-0.safetensors"])
+@pytest.mark.parametrize(
+    "damage",
+    [Path.unlink, flip_a_byte, lambda path: path.write_bytes(path.read_bytes()[:-9])],
+    ids=["missing", "altered", "cut short"],
+)
+def test_a_damaged_last_checkpoint_falls_back_and_says_so(store, stopped, unbroken, name, damage):
+    damage(stopped / LAST / name)
+    with pytest.warns(HooklineWarning, match=f"{LAST}/{name}.*Falling back.*step 4"):
+        planted.assert_same(train(store, stopped), unbroken)
+
+
+def test_with_no_sound_checkpoint_nothing_restarts_unasked(store, stopped, unbroken):
+    for part in stopped.glob("checkpoints/*/part-0.safetensors"):
+        flip_a_byte(part)
+    with pytest.raises(DamagedFileError, match=r"No checkpoint is sound.*delete"):
+        train(store, stopped)
+    shutil.rmtree(stopped / "checkpoints")
+    planted.assert_same(train(store, stopped), unbroken)
+
+
+def test_another_runs_checkpoint_is_not_taken(store, stopped, unbroken, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(store, tmp_path / "other", learning_rate=0.001, log_to=interrupt_at(7))
+    shutil.copytree(tmp_path / "other" / LAST, stopped / LAST, dirs_exist_ok=True)
+    with pytest.warns(HooklineWarning, match="belongs to another run"):
+        planted.assert_same(train(store, stopped), unbroken)
+
+
+@pytest.mark.parametrize("name", ["training.json", f"{LAST}/checkpoint.json"])
+def test_a_future_version_asks_for_an_upgrade(store, stopped, name):
+    (stopped / name).write_text(
+        json.dumps(json.loads((stopped / name).read_text()) | {"version": 2})
+    )
+    with pytest.raises(InputError, match=r"version 2.*Upgrade"):
+        train(store, stopped)
+
+
+def test_a_full_disk_names_the_file_and_loses_nothing(store, stopped, unbroken, monkeypatch):
+    def fill(path, tensors):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "write_tensors", fill)
+        with pytest.raises(WriteError, match=r"part-0\.safetensors.*Free some disk space"):
+            train(store, stopped)
+    planted.assert_same(train(store, stopped), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"rows": 640}, "rows was 1280 and is now 640"),
+        ({"batch_size": 32}, "batch_size was 64 and is now 32"),
+        ({"learning_rate": 0.5}, "learning_rate was"),
+        ({"config": planted.config(k=4)}, "k was 3 and is now 4"),
+    ],
+)
+def test_changed_settings_are_refused_by_name(store, stopped, change, message):
+    with pytest.raises(InputError, match=message):
+        train(store, stopped, **change)
+
+
+def test_other_rows_are_refused(stopped, tmp_path):
+    other = planted.store(tmp_path / "other", x=planted.rows(400, seed=1))
+    with pytest.raises(InputError, match="store_fingerprint was"):
+        train(other, stopped)
+
+
+def test_a_second_trainer_is_refused(store, tmp_path, unbroken):
+    def intrude(figures):
+        with pytest.raises(StateError, match="Another writer"):
+            train(store, tmp_path)
+
+    planted.assert_same(train(store, tmp_path, log_to=intrude), unbroken)
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(store, tmp_path):
+    (tmp_path / "thesis.tex").write_text("years of work")
+    with pytest.raises(InputError, match=r"thesis.tex"):
+        train(store, tmp_path)
+    with pytest.raises(InputError, match=r"thesis.tex"):
+        hl.train_saes(store, {"a": (None, None)}, out=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+def test_a_version_1_checkpoint_still_resumes(tmp_path):
+    """The sample was stopped after step 6 of 12. `finished` is where it went on to, that day."""
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    config, seen = hl.SparseAutoencoderConfig(6, 8, architecture="batchtopk", k=2), []
+    options = {"rows": 96, "batch_size": 8, "learning_rate": 0.01, "log_to": seen.append}
+    sae = hl.train_sae(tmp_path / "store", "x", config, out=tmp_path / "run", holdout=0, **options)
+    assert seen[0]["step"] == 7
+    planted.assert_same(sae, hl.SparseAutoencoder.load(tmp_path / "finished"), 1e-4)
