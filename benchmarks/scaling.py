@@ -1,16 +1,18 @@
 """Two ranks against one.
 
 Each rank has one thread, and the two talk through gloo on the loopback interface. Jobs run in the
-order one, two, two, one, so that drift cancels.
+order one, two, two, one, so that drift cancels. Two busy cores may each be slower than one alone,
+so each job also times a bare matrix product on every rank: its ratio is what the machine allows.
 
-Collection is a whole `collect_from` call: 24,000 tokens of Python's prose through distilgpt2 to
-`transformer.h.2`, with tokenising, writing and finishing the store. Starting Python, loading the
-model and one small call to warm up are left out.
+Collection is 24,000 tokens of Python's prose through distilgpt2 to `transformer.h.2`, with
+tokenising and writing: the time of a `collect_from` call, less that of a call for 100 tokens. That
+leaves out what any call costs once (hashing the weights, a trial pass, making the folder), and
+starting Python and loading the model are left out too.
 
 Training is TopK from 768 to 12,288 latents, k 32, at a global batch of 4,096 real activations:
 steps 3 to 14 of `train_sae`, loader included. Its set-up, the first two steps and the export are
-left out, no checkpoint is written, and no latent counts as dead that early. The bytes are those that rank 0
-passed to the kernel's write calls over the same steps, beside the formula in
+left out, no checkpoint is written, and no latent counts as dead that early. The bytes are those
+that rank 0 passed to the kernel's write calls over the same steps, beside the formula in
 [Many processes](distributed.md).
 """
 
@@ -22,6 +24,7 @@ from pathlib import Path
 from statistics import fmean
 
 import psutil
+import torch
 
 import hookline as hl
 from benchmarks.harness import MODEL, SITE, Figure, activations
@@ -29,16 +32,30 @@ from hookline.sources import load_model
 from tests.processes import torchrun
 
 TOKENS, BATCH, WARM_UP_STEPS, STEPS = 24_000, 4096, 2, 12
-WIDTH, K = 768, 32
+WIDTH, K, PRODUCTS = 768, 32, 80
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
+
+
+def measure_multiplying() -> dict[str, float]:
+    """`PRODUCTS` products, divided between the ranks."""
+    comm = hl.get_global_communicator()
+    left, right, out = torch.randn(512, WIDTH), torch.randn(WIDTH, 3072), torch.zeros(512, 3072)
+    comm.barrier()
+    started = time.perf_counter()
+    for _ in range(PRODUCTS // comm.get_size()):
+        torch.mm(left, right, out=out)
+    comm.barrier()
+    return {"Multiplying": time.perf_counter() - started}
 
 
 def measure_collecting(folder: Path) -> dict[str, float]:
     model = load_model(MODEL, device="cpu")
-    hl.collect_from(model, sites=SITE, tokens=200, out=folder / "warm-up")
-    started = time.perf_counter()
-    hl.collect_from(model, sites=SITE, tokens=TOKENS, out=folder / "timed")
-    return {"Collecting": time.perf_counter() - started}
+    seconds = {}
+    for name, tokens in {"warm-up": 100, "short": 100, "long": 100 + TOKENS}.items():
+        started = time.perf_counter()
+        hl.collect_from(model, sites=SITE, tokens=tokens, out=folder / name)
+        seconds[name] = time.perf_counter() - started
+    return {"Collecting": seconds["long"] - seconds["short"]}
 
 
 def measure_training(store: Path) -> dict[str, float]:
@@ -71,12 +88,16 @@ def measure_job(ranks: int) -> dict[str, float]:
 
 def run() -> list[Figure]:
     first, *pairs, last = map(measure_job, (1, 2, 2, 1))
+    alone, paired = (
+        {name: fmean(job[name] for job in jobs) for name in first}
+        for jobs in ([first, last], pairs)
+    )
     figures = []
     for stage, amount, unit, target in [
         ("Collecting", TOKENS, "tokens/s", 1.7),
         ("Training", STEPS * BATCH, "rows/s", 1.5),
     ]:
-        one, two = (amount / fmean(job[stage] for job in jobs) for jobs in ([first, last], pairs))
+        one, two = amount / alone[stage], amount / paired[stage]
         figures += [
             Figure(f"{stage}, one rank", one, unit),
             Figure(f"{stage}, two ranks", two, unit),
@@ -84,13 +105,14 @@ def run() -> list[Figure]:
         ]
     return [
         *figures,
-        Figure("Sent per step by one of two ranks", pairs[0]["bytes"] / 1e6, "MB"),
+        Figure("A bare product, two ÷ one", alone["Multiplying"] / paired["Multiplying"]),
+        Figure("Sent per step by one of two ranks", paired["bytes"] / 1e6, "MB"),
         Figure("The same by the formula", BATCH * (12 * WIDTH + 5 * K) / 2 / 1e6, "MB"),
     ]
 
 
 if __name__ == "__main__":
     scratch, source = map(Path, sys.argv[1:])
-    measured = measure_collecting(scratch) | measure_training(source)
+    measured = measure_collecting(scratch) | measure_multiplying() | measure_training(source)
     if hl.get_global_communicator().get_rank() == 0:
         print(json.dumps(measured))
