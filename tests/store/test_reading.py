@@ -127,3 +127,18 @@ def test_a_single_document_is_split_by_sequence(tmp_path):
 def test_the_split_is_the_same_in_every_release(store):
     """A saved SAE finds its held-out rows by repeating the split."""
     assert numbers(store.split(0.05, seed=0)[1]).tolist() == [10, 21, 48, 68, 83]
+
+
+def test_later_axes_index_as_in_a_tensor_and_a_data_set_slices(tmp_path):
+    rows = torch.randn(5, 4, 3)
+    store = write(tmp_path, rows)
+    for index in [([0, 4], [2, 3]), ([4, 0], slice(2)), (..., 0), (slice(3), [1, 2]), (1, [2, 0])]:
+        assert torch.equal(store["x"][index], rows[index])
+    items = hl.CollectedDataset(store)[1::2]
+    assert torch.equal(torch.stack([item["x"] for item in items]), rows[1::2])
+
+
+def test_rows_of_zeros_do_not_make_sinks_of_the_others(tmp_path):
+    rows = torch.tensor([[0.0]] * 9 + [[2.0], [2.0], [50.0]])
+    health = hl.describe(write(tmp_path, rows))["health"]["x"]
+    assert (health["median_norm"], health["outlier_rows"]) == (pytest.approx(2, rel=0.02), 1)

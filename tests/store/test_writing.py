@@ -163,3 +163,13 @@ def test_a_read_only_folder_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("pathlib.Path.mkdir", refuse)
     with pytest.raises(WriteError, match=r"new: Read-only file system.*writable"):
         hl.StoreWriter(tmp_path / "new")
+
+
+def test_labels_may_be_numbers_and_rows_a_list_of_tensors(tmp_path):
+    rows = torch.randn(3, 2, requires_grad=True)
+    with hl.StoreWriter(tmp_path, labels=[3, 5]) as writer:
+        writer.append({"x": [], "target": []})
+        writer.append({"x": list(rows), "target": [0, 1, 0]})
+    store = hl.open_store(tmp_path)
+    assert (store.labels, list(store)) == (["3", "5"], ["x", "target"])
+    assert torch.equal(store["x"][:], rows)

@@ -71,10 +71,15 @@ def _calibrate(name: str, rows: torch.Tensor) -> Calibration:
 
 def _check_finite(name: str, rows: torch.Tensor) -> None:
     if not _finite(rows):
+        remedy = (
+            "Give every sample a label, or leave out those that have none."
+            if name.partition(".")[0] == "target"
+            else "Check the model's weights and its inputs; if it runs in half precision, run it "
+            "in float32."
+        )
         raise InputError(
             f"{name!r} holds {'a NaN' if rows.isnan().any() else 'an infinity'}, so the batch was "
-            "not stored. Check the model's weights and its inputs; if it runs in half precision, "
-            "run it in float32."
+            f"not stored. {remedy}"
         )
 
 
@@ -143,6 +148,7 @@ class Codec:
             stored = self.decode(raw)
         else:
             stored = rows.to(self.dtype)
+            self._check_cast(rows, stored)
             raw = as_bytes(stored).view(len(rows), -1)
         if stored.is_floating_point() and not _finite(stored):
             _check_finite(self.spec.name, rows)
@@ -153,6 +159,17 @@ class Codec:
                 "(--dtype on the command line, dtype= in Python), in a new folder."
             )
         return raw, stored
+
+    def _check_cast(self, rows: torch.Tensor, stored: torch.Tensor) -> None:
+        """Only activations may be rounded: a label of 0.5 must not become the 0 of an int64."""
+        if stored is rows or (self.spec.site and self.dtype.is_floating_point):
+            return
+        if not torch.equal(stored.to(rows.dtype), rows):
+            _check_finite(self.spec.name, rows)
+            raise InputError(
+                f"{self.spec.name!r} was {self.dtype} in the first batch, which cannot hold this "
+                f"batch's {rows.dtype} values. Give every batch one dtype, and a new folder."
+            )
 
     def _quantise(self, rows: torch.Tensor) -> torch.Tensor:
         centre, spread = self._centre.to(rows.device), self._spread.to(rows.device)

@@ -57,9 +57,7 @@ class Column:
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         if isinstance(index, tuple):
-            rows = self[index[0]]
-            keeps_axis = rows.ndim == len(self.shape)
-            return rows[(slice(None),) * keeps_axis + index[1:]]
+            return self._pick(*index)
         if isinstance(index, slice):
             start, stop, step = index.indices(len(self))
             if step == 1:
@@ -68,6 +66,15 @@ class Column:
         if isinstance(index, int | np.integer) or getattr(index, "ndim", None) == 0:
             return self.gather([operator.index(index)])[0]
         return self.gather(index)
+
+    def _pick(self, first: Any, *rest: Any) -> torch.Tensor:
+        if first is Ellipsis:
+            return self[:][first, *rest]
+        rows = self[first]
+        if rows.ndim < len(self.shape):
+            return rows[rest]
+        # A list of rows pairs up with any list after it, as in a tensor.
+        return rows[slice(None) if isinstance(first, slice) else torch.arange(len(rows)), *rest]
 
     def gather(self, indices: Indices) -> torch.Tensor:
         """The rows at `indices`, in that order. Negative ones count from the end."""

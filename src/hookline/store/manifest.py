@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from hookline._files import read_sealed, write_sealed
+from hookline.errors import HooklineError, InputError
 from hookline.store.statistics import Statistics
 
 VERSION = 1
@@ -198,7 +199,15 @@ def shard_files(root: Path, columns: list[ColumnSpec], shard: Shard) -> Iterator
 
 def read_manifest(root: Path) -> Manifest:
     remedy = "Restore it from a copy of the store, or collect again into a new folder."
-    return read_sealed(root / MANIFEST, Manifest, version=VERSION, remedy=remedy)
+    try:
+        return read_sealed(root / MANIFEST, Manifest, version=VERSION, remedy=remedy)
+    except HooklineError as error:
+        if (root / COLUMNS).is_dir() or (root / RECORDS).is_dir():
+            raise
+        raise InputError(
+            f"{root} is not a store: it has no {COLUMNS} folder, and its {MANIFEST} is some other "
+            "program's. Give a store's folder or, to write one, a new or empty folder."
+        ) from error
 
 
 def write_manifest(root: Path, manifest: Manifest) -> None:

@@ -14,7 +14,7 @@ from hookline.errors import InputError
 from hookline.store.chunks import EXTRAS, OUTPUTS, Chunks, has_samples, is_chunk_folder
 from hookline.store.column import row_numbers
 from hookline.store.manifest import MANIFEST
-from hookline.store.reader import Store, open_store
+from hookline.store.reader import Store, as_store
 from hookline.store.trees import map_leaves
 
 
@@ -26,7 +26,7 @@ class CollectedDataset(Dataset[Any]):
 
     def __init__(
         self,
-        dataset_path: PathLike | None = None,
+        dataset_path: Store | PathLike | None = None,
         get_target: bool = False,
         get_prediction: bool = False,
         get_input: bool = False,
@@ -36,18 +36,18 @@ class CollectedDataset(Dataset[Any]):
         given = dataset_path if path is None else path
         if given is None:
             raise InputError("CollectedDataset needs the path that `collect` returned.")
-        root = Path(given).absolute()
+        root = given.path if isinstance(given, Store) else Path(given).absolute()
         self._source: Store | Chunks
         if is_chunk_folder(root) and not (root / MANIFEST).exists():
             self._source = Chunks(root)
             self.name, self._length = self._source.info.dataset_name, self._source.info.n_sample
             saved = self._source.parts
         else:
-            self._source = store = open_store(root)
+            self._source = store = as_store(given)
             self.name, self._length = root.name, len(store)
             self._trees = {
                 OUTPUTS: {site: site for site in store.sites},
-                **({"target": "target"} if "target" in store else {}),
+                **({"target": "target"} if "target" in {*store} - {*store.sites} else {}),
                 **store.manifest.trees,
             }
             saved = list(self._trees)
@@ -62,7 +62,9 @@ class CollectedDataset(Dataset[Any]):
     def __len__(self) -> int:
         return self._length
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return self.__getitems__(range(self._length)[index])
         return self.__getitems__([operator.index(index)])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:

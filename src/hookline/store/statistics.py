@@ -82,10 +82,10 @@ class Statistics(BaseModel):
 
     @property
     def median_norm(self) -> float:
-        """Within about 1%: the middle of the histogram's median bin."""
-        bins, counts = zip(
-            *sorted((int(b), n) for b, n in self.norm_histogram.items()), strict=True
-        )
+        """Of the rows that are not all zeros, within about 1%: the middle of the median bin."""
+        filled = sorted((int(b), n) for b, n in self.norm_histogram.items())
+        zeros = math.log2(_SMALLEST_NORM) * BINS_PER_OCTAVE
+        bins, counts = zip(*[(b, n) for b, n in filled if b > zeros] or filled, strict=True)
         middle = np.searchsorted(np.cumsum(counts), sum(counts) / 2)
         return float(2 ** ((bins[middle] + 0.5) / BINS_PER_OCTAVE))
 

@@ -41,7 +41,8 @@ class StoreWriter:
             raise InputError(f"shard_rows is {shard_rows}, and must be at least 1.")
         self.path = Path(path)
         self.rows = 0
-        self._dtype, self._shard_rows, self._labels = storage_dtype(dtype), shard_rows, labels
+        self._dtype, self._shard_rows = storage_dtype(dtype), shard_rows
+        self._labels = None if labels is None else [str(label) for label in labels]
         self._pieces = self._written = 0
         self._kinds: dict[str, tuple[torch.dtype, torch.Size]] = {}
         self._waiting: list[dict[str, torch.Tensor]] = []
@@ -94,13 +95,14 @@ class StoreWriter:
                 f"The store's columns are {_describe(self._kinds)}, but this batch's are "
                 f"{_describe(kinds)}. Every batch needs the same columns, dtypes and row shapes."
             )
-        count = len(next(iter(batch.values())))
-        if count and self._shards is None and self._dtype == "int8":
+        if not (count := len(next(iter(batch.values())))):
+            return
+        if self._shards is None and self._dtype == "int8":
             self._plan(batch)  # Refuses now what it would refuse later.
             self._waiting.append({name: rows.detach().clone() for name, rows in batch.items()})
             if self.rows + count >= CALIBRATION_ROWS:
                 self._flush()
-        elif count:
+        else:
             if self._written and not self._kinds:
                 self._check_resumed(batch)
             self._put(batch)
@@ -169,8 +171,8 @@ def _as_tensors(columns: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     batch = {}
     for name, rows in columns.items():
         try:
-            batch[name] = rows if isinstance(rows, torch.Tensor) else torch.tensor(np.array(rows))
-        except (TypeError, ValueError) as error:
+            batch[name] = _as_tensor(rows)
+        except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(
                 f"{name!r} is not an array of numbers ({error}). Store labels as integer ids, and "
                 "give their names as labels=."
@@ -181,6 +183,12 @@ def _as_tensors(columns: Mapping[str, Any]) -> dict[str, torch.Tensor]:
             f"Every column needs the same number of rows on its first axis, but they have {counts}."
         )
     return batch
+
+
+def _as_tensor(rows: Any) -> torch.Tensor:
+    if isinstance(rows, list | tuple) and rows and isinstance(rows[0], torch.Tensor):
+        return torch.stack(list(rows))
+    return rows if isinstance(rows, torch.Tensor) else torch.tensor(np.array(rows))
 
 
 def _describe(kinds: Mapping[str, tuple[torch.dtype, torch.Size]]) -> str:
