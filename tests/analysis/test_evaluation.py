@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -105,3 +107,12 @@ def test_another_width_is_an_error_and_another_site_a_warning(text):
     sae.provenance = Provenance(site="transformer.h.3")
     with pytest.warns(hl.HooklineWarning, match=r"transformer\.h\.3"):
         hl.evaluate(sae, text, loss_tokens=0)
+
+
+def test_the_sae_and_the_model_may_be_folders(text, tmp_path):
+    linear_sae(tiny.WIDTH, 1).save(tmp_path / "sae")
+    moved = shutil.copytree(text.provenance.model, tmp_path / "moved")
+    result = hl.evaluate(tmp_path / "sae", text, model=moved, loss_tokens=50)
+    assert result.loss_recovered == pytest.approx(1, abs=1e-3)
+    with pytest.raises(InputError, match="load_model"):
+        hl.evaluate(tmp_path / "sae", text, model=torch.nn.Identity())

@@ -45,7 +45,7 @@ class Evaluation:
 
 
 def evaluate(
-    sae: SparseAutoencoder,
+    sae: SparseAutoencoder | PathLike,
     store: Store | PathLike,
     site: str | None = None,
     *,
@@ -53,17 +53,20 @@ def evaluate(
     rows: int = EVALUATION_ROWS,
     loss_tokens: int = LOSS_TOKENS,
     batch_size: int | None = None,
-    model: "sources.LoadedModel | None" = None,
+    model: "sources.LoadedModel | PathLike | None" = None,
     device: str | torch.device | None = None,
 ) -> Evaluation:
     """Measure `sae` on the documents that its training held out, or on `subset` of the rows.
 
     An SAE that was trained elsewhere is measured on the whole store. At most `rows` rows are used,
-    evenly spread, and about `loss_tokens` tokens for the model's loss (0 skips it).
+    evenly spread, and about `loss_tokens` tokens for the model's loss (0 skips it). `model`
+    stands in for the one that the store names.
     """
     if rows < 1 or loss_tokens < 0 or (batch_size is not None and batch_size < 1):
         raise InputError("rows and batch_size must be at least 1, and loss_tokens at least 0.")
-    store, sae = as_store(store), _on_device(unwrap(sae), device)
+    if isinstance(model, torch.nn.Module):
+        raise InputError("model must be a hub name, a folder, or what hookline.load_model returns.")
+    store, sae = as_store(store), _on_device(sae, device)
     if site is None and sae.provenance.site in store.sites:
         site = sae.provenance.site
     column = store[store.choose_site(site)]
@@ -79,9 +82,10 @@ def evaluate(
     if not (loss_tokens and store.provenance.causal and "token" in store):
         return result
     try:
-        model = model or sources.load_model(
-            str(store.provenance.model), revision=store.provenance.revision, device=device
-        )
+        if not isinstance(model, sources.LoadedModel):
+            revision = None if model else store.provenance.revision
+            name = model or str(store.provenance.model)
+            model = sources.load_model(name, revision=revision, device=device)
         losses = spliced_losses(model, sae, store, column.name, chosen, loss_tokens)
     except HooklineError as error:
         warnings.warn(f"The model's loss was not measured. {error}", HooklineWarning, stacklevel=2)
@@ -91,6 +95,7 @@ def evaluate(
 
 def _on_device(sae: Any, device: str | torch.device | None) -> SparseAutoencoder:
     """The caller's SAE stays where it is."""
+    sae = unwrap(sae) if isinstance(sae, torch.nn.Module) else SparseAutoencoder.load(sae)
     if device is None or sae.tied_bias.device == choose_device(device):
         return sae
     return copy.deepcopy(sae).to(choose_device(device))

@@ -31,7 +31,7 @@ def evaluate(
     if not is_first_rank():
         return
     result = hl.evaluate(
-        hl.SparseAutoencoder.load(sae),
+        sae,
         store,
         site,
         rows=rows,
