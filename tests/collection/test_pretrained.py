@@ -88,6 +88,21 @@ def test_a_damaged_file_of_tokens_is_rebuilt(gpt2, tmp_path):
     assert_same_rows(tmp_path / "good", tmp_path / "bad")
 
 
+def test_a_mean_is_over_the_kept_positions(gpt2, tmp_path):
+    data, site = tmp_path / "data.json", "transformer.h.1"
+    data.write_text(json.dumps([f"ab{tiny.END_OF_TEXT}cd", "e"]))
+    inputs = gpt2.tokenizer(f"ab{tiny.END_OF_TEXT}cd", return_tensors="pt")
+    states = own_activations(gpt2, site, **inputs)
+    options = {"sites": site, "pool": "mean", "dtype": "fp32"}
+    store = hl.open_store(hl.collect_from(gpt2, data, out=tmp_path / "kept", **options))
+    torch.testing.assert_close(store[site][:], states[[1, 3, 4]].mean(0, keepdim=True))
+    left_out = store.manifest.left_out
+    assert [left_out[why] for why in ("first_position", "special", "empty_sample")] == [2, 1, 1]
+    options |= {"keep_first": True, "keep_special": True}
+    store = hl.open_store(hl.collect_from(gpt2, data, out=tmp_path / "all", **options))
+    torch.testing.assert_close(store[site][0], states.mean(0))
+
+
 def test_an_encoder_pools_each_document_with_its_label(tmp_path):
     model, records = hl.load_model(tiny.bert(tmp_path / "bert")), tiny.records()
     options = {"pool": "first", "label_column": "label", "dtype": "fp32"}
@@ -151,3 +166,39 @@ def test_whispers_encoder_through_the_python_call(tmp_path):
 def test_cuda_gives_the_rows_of_the_cpu(gpt2, tmp_path):
     path = hl.collect_from(gpt2.name, tiny.corpus(tmp_path), out=tmp_path / "store", device="cuda")
     assert_rows_are_the_models(gpt2, hl.open_store(path), tolerance=3e-2)
+
+
+def test_a_changed_config_or_preprocessor_is_refused(tmp_path):
+    model, data, out = (
+        tiny.dinov2(tmp_path / "model"),
+        tiny.images(tmp_path / "data", 2),
+        tmp_path / "store",
+    )
+    hl.collect_from(model, data, out=out)
+    for name, change, message in [
+        ("preprocessor_config.json", {"do_normalize": False}, "the data has changed"),
+        ("config.json", {"attention_probs_dropout_prob": 0.5}, "the model's revision was"),
+    ]:
+        before = (model / name).read_text()
+        (model / name).write_text(json.dumps(json.loads(before) | change))
+        with pytest.raises(InputError, match=message):
+            hl.collect_from(model, data, out=out)
+        (model / name).write_text(before)
+
+
+def test_a_language_models_prediction_is_saved_without_its_cache(gpt2, tmp_path):
+    ids = torch.tensor([[5, 6, 7]])
+    options = {"save_prediction": True, "rows": "tokens"}
+    path = hl.collect(gpt2.module, "transformer.h.0", [{"input_ids": ids}], tmp_path, **options)
+    torch.testing.assert_close(hl.open_store(path)["prediction.logits"][:], gpt2.module(ids)[0][0])
+
+
+def test_wrong_places_are_explained(gpt2, tmp_path):
+    data = tiny.corpus(tmp_path / "data", 2)
+    with pytest.raises(InputError, match="inside the data's folder"):
+        hl.collect_from(gpt2, data.parent, out=data.parent / "store")
+    with pytest.raises(InputError, match=r"use hookline\.collect"):
+        hl.collect_from(gpt2.module, data, out=tmp_path / "store")
+    (tmp_path / "manifest.json").write_text('{"name": "an app", "version": 3}')
+    with pytest.raises(InputError, match="some other program's"):
+        hl.collect_from(gpt2, data, out=tmp_path)

@@ -160,7 +160,7 @@ def test_three_ranks_write_the_rows_of_one(tmp_path, unbroken, small_shards):
 
     for name in ("whole", "unsized", "ddp", "resumed"):
         assert_same_rows(tmp_path / name, unbroken)
-    assert [len(share) for share in outcomes("whole")] == [14, 14, 12]
+    assert [len(share) for share in outcomes("whole")] == [14, 13, 13]
     assert ran("whole") == ran("unsized") == list(range(worker.BATCHES))
     assert ran("resumed") == missing
     assert outcomes("one batch") == [[0], [], []]

@@ -1,7 +1,9 @@
 """`collect` on plain modules: every stored row is the model's own value."""
 
+import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
@@ -193,6 +195,8 @@ def test_a_transformer_encoders_fast_path_does_not_hide_rows(collect):
         ([torch.ones(2, 5)], {"save_target": True}, "no target"),
         ([(torch.ones(2, 5), torch.ones(3))], {"save_target": True}, "batch has 2 samples"),
         ([torch.ones(2, 5)], {"rows": "tokens"}, "no axis of positions"),
+        ([(torch.ones(1, 5), [torch.nan])], {"save_target": True}, "every sample a label"),
+        ([torch.ones(2, 5)], {"keep_first": False}, "needs positions"),
         ([torch.ones(2, 5)], {"rows": "words"}, "samples, tokens, patches"),
         ([torch.ones(2, 3, 5), torch.ones(2, 4, 5)], {}, "one row per token"),
         ([torch.full((2, 5), torch.nan)], {"max_norm": 1}, "NaN"),
@@ -216,3 +220,140 @@ def test_a_store_that_will_not_fit_is_refused_at_the_start(collect):
 
     with pytest.raises(WriteError, match=r"needs 640,000\.0 TB.*free"):
         collect(mlp(), "0", Endless())
+
+
+def test_pooling_can_leave_out_the_first_position(collect):
+    model = Encoder()
+    hidden = model(IDS, MASK)["hidden"]
+    store = collect(model, "mix", [PADDED], pool="mean", keep_first=False)
+    expected = torch.stack([hidden[i][MASK[i].bool()][1:].mean(0) for i in (0, 1, 3)])
+    torch.testing.assert_close(store["mix"][:], expected)
+    assert store.manifest.left_out["first_position"] == 3
+
+
+def test_a_site_without_positions_is_its_own_pool(collect):
+    model, x = nn.Sequential(nn.Identity(), nn.Flatten()), torch.randn(3, 4, 5)
+    store = collect(model, ["0", "1"], [x], pool="last")
+    assert torch.equal(store["0"][:], x[:, -1])
+    assert torch.equal(store["1"][:], x.flatten(1))
+
+
+def test_a_feature_map_is_never_pooled_over_its_channels(collect):
+    with pytest.raises(InputError, match='rows="patches"'):
+        collect(nn.Sequential(nn.Conv2d(3, 4, 1)), "0", [torch.randn(2, 3, 5, 5)], pool="mean")
+
+
+def test_a_feature_map_with_its_channels_last(collect):
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x).permute(0, 2, 3, 1))
+
+    model, x = Block(nn.Conv2d(3, 6, 1), nn.Identity()), torch.randn(2, 3, 4, 4)
+    store = collect(model, ["0", "1"], [x], rows="patches")
+    torch.testing.assert_close(store["1"][:], model(x).reshape(32, 6))
+    assert torch.equal(store["0"][:], store["1"][:])
+
+
+def test_a_one_dimensional_convolution_has_its_positions_last(collect):
+    model, x = nn.Sequential(nn.Conv1d(3, 4, 1)), torch.randn(2, 3, 7)
+    torch.testing.assert_close(collect(model, "0", [x], pool="mean")["0"][:], model(x).mean(2))
+
+
+@pytest.mark.parametrize("layer", [nn.GRU(4, 4), nn.TransformerEncoderLayer(4, 2, 4, dropout=0)])
+def test_layers_that_put_positions_before_samples(collect, layer):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            result = self[0](x.transpose(0, 1))
+            return result[0] if isinstance(result, tuple) else result
+
+    model, x = Model(layer), torch.randn(5, 3, 4)
+    with pytest.raises(InputError, match="batch_first=False"):
+        collect(nn.Sequential(layer), "0", [x], pool="last")
+    store = collect(model, "0", x.split(3), pool="last")  # The first batch is square.
+    torch.testing.assert_close(store["0"][:], model(x)[-1])
+
+
+def test_labels_per_patch_follow_their_patches(collect):
+    labels = torch.arange(12).view(2, 2, 3)
+    batch = (labels[:, None].float(), labels)
+    store = collect(nn.Sequential(nn.Identity()), "0", [batch], rows="patches", save_target=True)
+    assert store["target"][:].tolist() == store["0"][:, 0].tolist() == list(range(12))
+
+
+def test_a_vector_of_labels_is_not_dealt_out_to_as_many_tokens(collect):
+    batches = [(torch.ones(1, length, 5), torch.tensor([[7, 8, 9]])) for length in (2, 3)]
+    store = collect(mlp(), "0", batches, rows="tokens", save_target=True)
+    assert store["target"][:].tolist() == [[7, 8, 9]] * 5
+
+
+def test_a_site_called_target_is_not_a_label(collect):
+    model = nn.Sequential()
+    model.target = nn.Identity()
+    with pytest.raises(InputError, match="no target saved"):
+        hl.CollectedDataset(collect(model, "target", [torch.ones(2, 2)]), get_target=True)
+
+
+def test_a_recurrent_state_is_stored_by_sample(collect):
+    model, x = nn.Sequential(nn.LSTM(3, 4, 2, batch_first=True)), torch.randn(2, 5, 3)
+    states = collect(model, "0:output[1][0]", [x])["0:output[1][0]"][:]
+    torch.testing.assert_close(states, model(x)[1][0].transpose(0, 1))
+
+
+def test_a_mask_is_found_among_positional_inputs_and_not_taken_for_labels(collect):
+    model = Encoder()
+    with pytest.raises(InputError, match="looks like a mask"):
+        collect(model, "embed", [(IDS, MASK)], rows="tokens")
+    with pytest.raises(InputError, match="mask_key is 'real'"):
+        collect(model, "embed", [IDS], rows="tokens", mask_key="real")
+    store = collect(model, "embed", [((IDS, MASK), torch.arange(4))], rows="tokens")
+    assert torch.equal(store["embed"][:], model.embed(IDS[MASK.bool()]))
+
+
+def test_batches_of_numpy_arrays_and_tensordicts(collect):
+    model, inputs = Encoder(), {"input_ids": IDS, "attention_mask": MASK}
+    arrays = {name: value.numpy() for name, value in inputs.items()}
+    labels = np.array(["b", "a", "b", "c"])
+    batches = [{**arrays, "label": labels}, (TensorDict(inputs, [4]), labels.astype(object))]
+    store = collect(model, "embed", batches, rows="tokens", save_target=True)
+    assert torch.equal(store["embed"][:], model.embed(IDS[MASK.bool()]).repeat(2, 1))
+    assert "".join(store.labels[i] for i in store["target"][:]) == "bbbaacccc" * 2
+
+
+def test_a_target_that_the_model_needs_reaches_it(collect):
+    class Model(nn.Sequential):
+        def forward(self, source, target):
+            return self[0](source + target)
+
+    batch = {"source": torch.ones(1, 1), "target": torch.full((1, 1), 2.0)}
+    store = collect(Model(nn.Identity()), "0", [batch], save_target=True)
+    assert (store["0"][0].item(), store["target"][0].item()) == (3, 2)
+
+
+def test_labels_are_never_rounded_to_the_first_batchs_dtype(collect, tmp_path):
+    x = torch.ones(2, 5)
+    with pytest.raises(InputError, match="cannot hold"):
+        collect(mlp(), "0", [(x, [1, 2]), (x, [0.5, 1.5])], save_target=True)
+    path = hl.collect(mlp(), "0", [(x, [0.5, 1]), (x, [2, 3])], tmp_path, "b", save_target=True)
+    assert hl.open_store(path)["target"][:].tolist() == [0.5, 1, 2, 3]
+
+
+def test_a_store_that_got_no_rows_can_be_collected_with_other_options(collect):
+    model, x = nn.Sequential(nn.Identity()), torch.ones(3, 4)
+    with pytest.raises(InputError, match="all were left out"):
+        collect(model, "0", [x], max_norm=1)
+    assert torch.equal(collect(model, "0", [x], max_norm=3)["0"][:], x)
+
+
+def test_a_changed_setting_of_the_model_is_refused(collect):
+    collect(nn.Sequential(nn.LeakyReLU(0.1)), "0", [-torch.ones(1, 1)])
+    with pytest.raises(InputError, match="the model or its weights have changed"):
+        collect(nn.Sequential(nn.LeakyReLU(0.2)), "0", [-torch.ones(1, 1)])
+
+
+@pytest.mark.parametrize(
+    ("sites", "batches", "message"),
+    [("0:grad_output", [], "StoreWriter"), (0, [], "is a string"), ("0", None, "DataLoader")],
+)
+def test_wrong_arguments_are_explained(collect, sites, batches, message):
+    with pytest.raises(InputError, match=message):
+        collect(mlp(), sites, batches)

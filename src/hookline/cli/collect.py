@@ -30,7 +30,7 @@ def collect(
         typer.Option(help="A module's path or a glob; give several. [default: a middle block]"),
     ] = None,
     tokens: Annotated[
-        int | None, typer.Option(min=1, help="How many tokens or patches. [default: all]")
+        int | None, typer.Option(min=1, help="Tokens or patches; for a CNN, images. [default: all]")
     ] = None,
     dtype: Dtype = "fp16",
     pool: Annotated[

@@ -16,29 +16,32 @@ from hookline.sources import Batch
 from hookline.store.trees import is_texts, leaves
 
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+MASK_KEY = "attention_mask"
 
 
 class BatchReader:
     """Turns tensors, `(x, y)` pairs and dicts into batches, numbering samples as they come."""
 
-    def __init__(self, model: nn.Module, *, mask_key: str, positions: bool) -> None:
+    def __init__(self, model: nn.Module, *, mask_key: str, positions: bool, targets: bool) -> None:
         parameters = inspect.signature(unwrap(model).forward).parameters.values()
-        self._names = {
-            p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        }
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._names = [p.name for p in named]
+        self._required = {p.name for p in named if p.default is p.empty}
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._mask_key, self._positions = mask_key, positions
+        self._mask_key, self._positions, self._targets = mask_key, positions, targets
         self._samples = 0
         self._said: set[str] = set()
 
     def read(self, item: Any) -> Batch:
         # A copy: the loader may reuse its buffers, and the model may change its input in place.
-        x, y = _split_target(map_tensors(torch.clone, item))
-        named = x if isinstance(x, Mapping) else {}
+        x, y = self._split_target(map_tensors(torch.clone, item))
+        x, y = _from_arrays(x), _from_arrays(y)
         count = _count_samples(x)
         documents = torch.arange(self._samples, self._samples + count)
         self._samples += count
         args, kwargs = self._arguments(x)
+        named = dict(zip(self._names, args, strict=False)) if len(args) > 1 else {}
+        named |= dict(x.items()) if isinstance(x, Mapping) else {}
         mask = self._mask(named, count) if self._positions else None
         tokens = named.get("input_ids") if self._positions else None
         if not (isinstance(tokens, Tensor) and tokens.ndim == 2):
@@ -56,6 +59,26 @@ class BatchReader:
             sequences=None if tokens is None else documents,
             targets=y,
         )
+
+    def _split_target(self, item: Any) -> tuple[Any, Any]:
+        if isinstance(item, Mapping) and (keys := [key for key in _LABEL_KEYS if key in item]):
+            inputs, key = dict(item.items()), keys[0]
+            return inputs, inputs[key] if key in self._required else inputs.pop(key)
+        if not isinstance(item, list | tuple):
+            return item, None
+        if len(item) not in (1, 2):
+            raise InputError(
+                f"A batch has {len(item)} parts, and which of them are inputs is not known. Yield "
+                "(x, y), ((x1, x2), y), or a dict of the model's arguments and 'labels'."
+            )
+        x, y = (*item, None)[:2]
+        if self._mask_key in self._names and not self._targets and _could_mask(y, x):
+            raise InputError(
+                "A batch's second part is taken for its labels and never reaches the model, but "
+                f"this one looks like a mask. Yield a dict with {self._mask_key!r} if it is one, "
+                "and otherwise only the input."
+            )
+        return x, y
 
     def _arguments(self, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if isinstance(x, list | tuple):
@@ -87,15 +110,20 @@ class BatchReader:
                     f"told from real positions. Pass mask_key={others[0]!r} if it is 1 at real "
                     f"positions; otherwise add an {self._mask_key!r} that is."
                 )
+            if self._mask_key != MASK_KEY:
+                raise InputError(
+                    f"mask_key is {self._mask_key!r}, but the batch has no such part. Yield dicts "
+                    "that have it, or leave mask_key out if there is no padding."
+                )
             return None
         mask = torch.as_tensor(mask)
-        if mask.ndim != 2 or len(mask) != count or not ((mask == 0) | (mask == 1)).all():
+        if mask.ndim != 2 or len(mask) != count or not _binary(mask):
             raise InputError(
                 f"{self._mask_key!r} must have shape (samples, positions), with 1 at real "
                 f"positions and 0 at padding. It has shape {tuple(mask.shape)} and values from "
                 f"{mask.min().item()} to {mask.max().item()}."
             )
-        if "position_ids" in self._names - set(named) and not mask[:, 0].all():
+        if "position_ids" in set(self._names) - set(named) and not mask[:, 0].all():
             self._say_once(
                 "Batches are padded on the left and have no position_ids. A model with absolute "
                 "positions, such as GPT-2, then counts the padding: add position_ids to avoid that."
@@ -108,19 +136,25 @@ class BatchReader:
             say(message)
 
 
-def _split_target(item: Any) -> tuple[Any, Any]:
-    y = None
-    if isinstance(item, list | tuple):
-        if len(item) not in (1, 2):
-            raise InputError(
-                f"A batch has {len(item)} parts, and which of them are inputs is not known. Yield "
-                "(x, y), ((x1, x2), y), or a dict of the model's arguments and 'labels'."
-            )
-        item, y = item[0], item[1] if len(item) == 2 else None
-    elif isinstance(item, Mapping) and (keys := [key for key in _LABEL_KEYS if key in item]):
-        item = dict(item)
-        y = item.pop(keys[0])
-    return (torch.tensor(item) if isinstance(item, np.ndarray) else item), y
+def _binary(values: Tensor) -> bool:
+    return bool(((values == 0) | (values == 1)).all())
+
+
+def _could_mask(y: Any, x: Any) -> bool:
+    both = isinstance(x, Tensor) and isinstance(y, Tensor)
+    return both and y.ndim == 2 and y.shape == x.shape[:2] and _binary(y)
+
+
+def _from_arrays(part: Any) -> Any:
+    """NumPy arrays and lists of numbers as tensors, and arrays of strings as lists."""
+    if type(part) is dict:
+        return {k: _from_arrays(v) if isinstance(v, np.ndarray) else v for k, v in part.items()}
+    if isinstance(part, np.ndarray):
+        numeric = part.dtype.kind in "biufc"
+        return torch.from_numpy(part.copy()) if numeric else _from_arrays(part.tolist())
+    if isinstance(part, list | tuple) and all(isinstance(v, int | float | np.number) for v in part):
+        return torch.from_numpy(np.array(part))
+    return part
 
 
 def _count_samples(x: Any) -> int:

@@ -1,6 +1,5 @@
 """The collection loop, on one rank or many."""
 
-import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,6 +22,7 @@ from hookline.store.shard import DIGEST_MODULUS, Piece, ShardWriter
 
 # A rank takes this many batches in a row, at most, and they become one shard.
 _LONGEST_STRIPE = 16
+_FEWEST_TURNS = 8
 # A rank that fails leaves this file, so that the others stop without having to be asked.
 _STOP = ".hookline-stop"
 
@@ -67,6 +67,7 @@ def fill_store(root: Path, job: Job) -> None:
             manifest, head = _begin(root, job, found, tasks) if leads else (None, [])
         manifest, taken = comm.broadcast_object((manifest, len(head)))
         assert manifest is not None
+        job.layout.shapes = {column.name: column.shape for column in manifest.columns}
         with comm.agree(), _stopping_others(root, comm):
             rest = (task for task in tasks if task.number >= taken)
             seen = _write_share(root, job, comm, manifest, head, rest)
@@ -150,11 +151,10 @@ def _write_share(
 
 
 def _stripe(batches: int | None, ranks: int) -> int:
-    """The longest stripe that still shares the batches out evenly."""
+    """Batches differ in cost, so a fair share takes each rank several turns."""
     if not batches:
         return _LONGEST_STRIPE
-    rounds = math.ceil(batches / (ranks * _LONGEST_STRIPE))
-    return math.ceil(batches / (ranks * rounds))
+    return min(max(batches // (_FEWEST_TURNS * ranks), 1), _LONGEST_STRIPE)
 
 
 @contextmanager

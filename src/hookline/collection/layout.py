@@ -1,15 +1,16 @@
 """Which rows a batch gives, and the columns that travel with them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from hookline.collection.axes import by_position, by_sample, check_samples
 from hookline.collection.runner import Result
 from hookline.errors import InputError
+from hookline.hooks.sites import Site
 from hookline.sources import Batch
 from hookline.store.chunks import OUTPUTS
 from hookline.store.shard import Piece
@@ -17,6 +18,8 @@ from hookline.store.trees import is_texts, leaves, map_leaves
 
 _ROWS = ("samples", "tokens", "patches")
 _POOLS = ("mean", "first", "last")
+
+Columns = dict[str, Tensor]
 
 
 @dataclass
@@ -30,6 +33,8 @@ class Layout:
     extras: tuple[str, ...] = ()
     trees: dict[str, Any] = field(default_factory=dict, init=False)
     labels: dict[str, int] = field(default_factory=dict, init=False)
+    # Of each column's rows, once the store has begun.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if self.rows not in _ROWS:
@@ -38,6 +43,8 @@ class Layout:
             raise InputError(f"pool is {self.pool!r}. Choose one of: {', '.join(_POOLS)}.")
         if self.max_norm is not None and not 0 < self.max_norm < float("inf"):
             raise InputError(f"max_norm is {self.max_norm}, and must be a number above 0.")
+        if not (self.keep_first or self.has_positions):
+            raise InputError('keep_first=False needs positions. Add rows="tokens" or pool=.')
 
     @property
     def has_positions(self) -> bool:
@@ -57,19 +64,11 @@ class Layout:
 
     def piece(self, number: int, digest: int, batch: Batch, result: Result) -> Piece:
         count = len(batch.documents)
-        sites = {name: check_samples(name, value, count) for name, value in result.sites.items()}
-        extras = self._extras(batch, result)
+        sites = {site.name: by_sample(site, value, count) for site, value in result.sites.items()}
+        others = self._extras(batch, result)
         left_out: dict[str, int] = {}
         if self.has_positions:
-            sites = {name: self._by_position(name, value) for name, value in sites.items()}
-            mask = _mask(batch, sites)
-            left_out["padding"] = int((~mask).sum())
-            if self.pool:
-                sites, others = self._pooled(batch, mask, sites, extras, left_out)
-            else:
-                sites, others = self._positions(batch, mask, sites, extras, left_out)
-        else:
-            others = extras
+            sites, others = self._select(batch, list(result.sites), sites, others, left_out)
         if clashes := set(sites) & set(others):
             name = clashes.pop()
             raise InputError(f"The store has a column {name!r} already. Use '{name}:output'.")
@@ -78,7 +77,7 @@ class Layout:
             norms = [_norms(value) for value in sites.values()]
             too_large = torch.stack(norms).amax(0) > self.max_norm
             left_out["max_norm"] = int(too_large.sum())
-            columns = {name: value[~too_large] for name, value in columns.items()}
+            columns = _only(columns, ~too_large)
         return Piece(number, digest, columns, left_out, _sequences(batch))
 
     def _extras(self, batch: Batch, result: Result) -> dict[str, Tensor]:
@@ -89,62 +88,54 @@ class Layout:
             self.trees[part] = map_leaves(tree, lambda name, _: name, part)
             for name, leaf in leaves(tree, part).items():
                 columns[name] = check_samples(name, leaf, len(batch.documents))
-        self.trees[OUTPUTS] = {site: site for site in result.sites}
+        self.trees[OUTPUTS] = {site.name: site.name for site in result.sites}
         return columns
 
-    def _by_position(self, name: str, value: Tensor) -> Tensor:
-        """`value` as (samples, positions, ...)."""
-        if value.ndim < 3:
-            raise InputError(
-                f"Site {name!r} has shape {tuple(value.shape)}, with no axis of positions. Choose "
-                'a site of shape (samples, positions, width), or rows="samples" without pooling.'
-            )
-        feature_map = self.rows == "patches" and value.ndim > 3
-        return value.flatten(2).transpose(1, 2) if feature_map else value
-
-    def _positions(
+    def _select(
         self,
         batch: Batch,
-        mask: Tensor,
-        sites: dict[str, Tensor],
-        extras: dict[str, Tensor],
+        sites: Sequence[Site],
+        values: Columns,
+        extras: Columns,
         left_out: dict[str, int],
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        if batch.mask is None and (wide := [name for name, v in sites.items() if v.ndim > 3]):
-            raise InputError(
-                f"Site {wide[0]!r} has shape {tuple(sites[wide[0]].shape)}, and no mask says which "
-                'axis holds the positions. For (samples, channels, ...) use rows="patches"; '
-                "otherwise add an attention_mask to the batch."
-            )
+    ) -> tuple[Columns, Columns]:
+        """The sites' rows and the other columns: of each kept position, or pooled over them."""
+        spread = {
+            site.name: by_position(site, values[site.name], batch, patches=self.rows == "patches")
+            for site in sites
+            # A site such as a pooler has one row per sample already.
+            if not (self.pool and values[site.name].ndim < 3)
+        }
+        mask = _mask(batch, spread)
         position = mask.cumsum(1) - 1
-        exclude = dict(batch.exclude)
+        exclude = {"padding": ~mask, **batch.exclude}
         if not self.keep_first:
             exclude.setdefault("first_position", mask & (position == 0))
-        kept = mask
-        for reason, excluded in exclude.items():
-            left_out[reason] = int(excluded.sum())
-            kept = kept & ~excluded
-        sample, place = kept.nonzero(as_tuple=True)
-        others = {name: ids[sample] for name, ids in _identities(batch).items()}
-        others["position"] = position[sample, place].int()
-        if batch.tokens is not None:
-            others["token"] = batch.tokens.cpu()[sample, place].int()
-        for name, value in extras.items():
-            others[name] = value[sample, place] if value.shape[:2] == mask.shape else value[sample]
-        return {name: value[sample, place] for name, value in sites.items()}, others
-
-    def _pooled(
-        self,
-        batch: Batch,
-        mask: Tensor,
-        sites: dict[str, Tensor],
-        extras: dict[str, Tensor],
-        left_out: dict[str, int],
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        filled = mask.any(1)
+        left_out |= {reason: int(excluded.sum()) for reason, excluded in exclude.items()}
+        kept = ~torch.stack(list(exclude.values())).any(0)
+        if not self.pool:
+            sample, place = kept.nonzero(as_tuple=True)
+            others = _only(_identities(batch), sample)
+            others["position"] = position[sample, place].int()
+            if batch.tokens is not None:
+                others["token"] = batch.tokens.cpu()[sample, place].int()
+            for name, value in extras.items():
+                others[name] = self._at_positions(name, value, mask.shape[1])[sample, place]
+            return _only(spread, (sample, place)), others
+        filled = kept.any(1)
         left_out["empty_sample"] = int((~filled).sum())
-        others = {name: value[filled] for name, value in {**_identities(batch), **extras}.items()}
-        return {name: self._pool(value, mask)[filled] for name, value in sites.items()}, others
+        pooled = values | {name: self._pool(value, kept) for name, value in spread.items()}
+        return _only(pooled, filled), _only(_identities(batch) | extras, filled)
+
+    def _at_positions(self, name: str, value: Tensor, positions: int) -> Tensor:
+        """A label, input or prediction as (samples, positions, ...), repeated if need be."""
+        # A vector per sample stays that in a batch that happens to have as many positions.
+        if self.shapes.get(name) != value.shape[1:]:
+            if value.shape[1:2] == (positions,):
+                return value
+            if self.rows == "patches" and value.ndim == 3 and value.shape[1:].numel() == positions:
+                return value.flatten(1)
+        return value[:, None].expand(-1, positions, *value.shape[1:])
 
     def _pool(self, value: Tensor, mask: Tensor) -> Tensor:
         mask = mask.to(value.device)
@@ -159,6 +150,10 @@ class Layout:
         return value[torch.arange(len(value), device=value.device), place]
 
 
+def _only(columns: Columns, index: Tensor | tuple[Tensor, Tensor]) -> Columns:
+    return {name: value[index] for name, value in columns.items()}
+
+
 def extra_parts(batch: Batch, result: Result, wanted: tuple[str, ...]) -> dict[str, Any]:
     """The batch's target, prediction and input, as far as they are `wanted`."""
     if "target" in wanted and batch.targets is None:
@@ -167,33 +162,11 @@ def extra_parts(batch: Batch, result: Result, wanted: tuple[str, ...]) -> dict[s
         )
     inputs = batch.args[0] if len(batch.args) == 1 else batch.args or batch.kwargs
     parts = {"target": batch.targets, "prediction": result.prediction, "input": inputs}
-    return {part: _arrays_as_tensors(parts[part]) for part in wanted}
-
-
-def _arrays_as_tensors(tree: Any) -> Any:
-    numbers = isinstance(tree, list | tuple) and all(isinstance(v, int | float) for v in tree)
-    if numbers or isinstance(tree, np.ndarray):
-        return torch.tensor(np.asarray(tree))
-    return tree
-
-
-def check_samples(name: str, value: Any, count: int) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise InputError(
-            f"{name!r} is a {type(value).__name__}, and only tensors can be stored. Leave it out "
-            "(for a language model's cache, set use_cache=False), or capture a site in its place."
-        )
-    if value.shape[:1] != (count,):
-        raise InputError(
-            f"{name!r} has shape {tuple(value.shape)}, but the batch has {count} samples, so its "
-            "rows cannot be matched with them. Choose a site or an element (as in ':output[0]') "
-            "that has the samples on its first axis."
-        )
-    return value
+    return {part: parts[part] for part in wanted}
 
 
 def _mask(batch: Batch, sites: Mapping[str, Tensor]) -> Tensor:
-    shape = next(iter(sites.values())).shape[:2]
+    shape = next((value.shape[:2] for value in sites.values()), (len(batch.documents), 1))
     mask = torch.ones(shape, dtype=torch.bool) if batch.mask is None else batch.mask.cpu()
     for name, value in sites.items():
         if value.shape[:2] != mask.shape:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from hookline._files import PathLike
-from hookline.collection.batches import BatchReader
+from hookline.collection.batches import MASK_KEY, BatchReader
 from hookline.collection.job import Job, fill_store
 from hookline.collection.layout import Layout
 from hookline.collection.pt_folder import fill_pt_folder
@@ -41,7 +41,7 @@ def collect(
     dtype: DTypeLike = None,
     keep_first: bool = True,
     max_norm: float | None = None,
-    mask_key: str = "attention_mask",
+    mask_key: str = MASK_KEY,
     format: str = "store",
 ) -> str:
     """Store the activations at `paths` in `save_path/dataset_name`, and return that folder.
@@ -56,6 +56,10 @@ def collect(
     flags = {"target": save_target, "prediction": save_prediction, "input": save_input}
     layout = Layout(rows, pool, keep_first, max_norm, tuple(part for part in flags if flags[part]))
     encoding = storage_dtype(dtype)
+    if not (isinstance(dataloader, Iterable) or hasattr(dataloader, "__getitem__")):
+        raise InputError(
+            f"dataloader is {dataloader!r:.60}. Give a DataLoader or a list of batches."
+        )
     if format not in ("store", "pt"):
         raise InputError(f'format is {format!r}. Choose "store" or "pt".')
     if format == "pt" and (layout.has_positions or encoding or max_norm):
@@ -68,7 +72,9 @@ def collect(
     root = Path(save_path or ".", dataset_name)
 
     runner = Runner(module, sites, predict=save_prediction, whole=format == "pt")
-    reader = BatchReader(module, mask_key=mask_key, positions=layout.has_positions)
+    reader = BatchReader(
+        module, mask_key=mask_key, positions=layout.has_positions, targets=save_target
+    )
     name, batches = type(unwrap(module)).__name__, _length(dataloader)
     if format == "pt":
         fill_pt_folder(root, runner, map(reader.read, dataloader), layout.extras, batches)

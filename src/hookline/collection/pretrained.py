@@ -12,6 +12,7 @@ from hookline.collection.job import Job, fill_store
 from hookline.collection.layout import Layout
 from hookline.collection.resume import Task
 from hookline.collection.runner import Runner, weights_fingerprint
+from hookline.errors import InputError
 from hookline.hooks import expand_sites
 from hookline.parallel import get_global_communicator
 from hookline.store.codecs import DTypeLike, storage_dtype
@@ -47,9 +48,13 @@ def collect_from(
     """
     encoding = storage_dtype(dtype)
     layout = Layout("tokens", pool, max_norm=max_norm)
+    # A mean must spare the attention sink, but the token at either end is often the one wanted.
+    at_an_end = pool in ("first", "last")
     with get_global_communicator().agree():
         if not isinstance(model, sources.LoadedModel):
             model = sources.load_model(model, device=device, revision=revision)
+        if model.kind == "text":
+            _refuse_inside(Path(out), data)
         names = expand_sites(model.module, sites or model.default_site())
         source = sources.open_data(
             model,
@@ -60,8 +65,8 @@ def collect_from(
             batch_tokens=batch_tokens or _stored_batch_tokens(Path(out)),
             text_column=text_column,
             label_column=label_column,
-            keep_first=keep_first or pool is not None,
-            keep_special=keep_special or pool is not None,
+            keep_first=keep_first or at_an_end,
+            keep_special=keep_special or at_an_end,
             whole_documents=pool is not None,
         )
     if source.exhausted:
@@ -98,6 +103,19 @@ def collect_from(
     )
     fill_store(Path(out), job)
     return str(out)
+
+
+def _refuse_inside(out: Path, data: PathLike | Sequence[PathLike] | None) -> None:
+    """On resuming, the store's own JSON files would be read as text."""
+    out = out.resolve()
+    places = data if isinstance(data, list | tuple) else [data]
+    folders = [Path(place).resolve() for place in places if place and isinstance(place, str | Path)]
+    for folder in filter(out.is_relative_to, folders):
+        if not any(name.startswith(".") for name in out.relative_to(folder).parts):
+            raise InputError(
+                f"{out} is inside the data's folder, and would be read as data when it is "
+                "resumed. Choose a folder outside, or name the data's files with a glob."
+            )
 
 
 def _stored_batch_tokens(root: Path) -> int | None:

@@ -8,7 +8,8 @@ import torch
 
 from hookline._console import progress
 from hookline._files import LOCK_NAME, claim_folder, locked
-from hookline.collection.layout import check_samples, extra_parts
+from hookline.collection.axes import check_samples
+from hookline.collection.layout import extra_parts
 from hookline.collection.runner import Runner
 from hookline.errors import InputError
 from hookline.parallel import get_global_communicator, unwrap
@@ -32,7 +33,7 @@ def fill_pt_folder(
                 part: _plain(part, tree, count)
                 for part, tree in extra_parts(batch, result, extras).items()
             }
-            outputs = {site: _plain(site, tree, count) for site, tree in result.sites.items()}
+            outputs = {s.name: _plain(s.name, tree, count) for s, tree in result.sites.items()}
             write_chunk(root, chunks, {OUTPUTS: outputs, **parts})
             chunks, samples = chunks + 1, samples + count
             advance(1)

@@ -43,10 +43,10 @@ def inspect_folder(root: Path, provenance: Provenance, lock: ExitStack) -> Found
     if manifest is None:
         return Found()
     records, damaged = draft.intact_records(root, manifest)
-    if not records and not damaged:
+    rows = sum(record.shard.rows for record in records)
+    if not rows and not damaged and not manifest.complete:
         return Found()
     _refuse_changes(root, manifest.provenance, provenance)
-    rows = sum(record.shard.rows for record in records)
     say(f"Resuming after {rows:,} rows" + (f"; rebuilding {damaged} shard(s)." if damaged else "."))
     return Found(manifest, records)
 
@@ -66,6 +66,8 @@ def _refuse_changes(root: Path, before: Provenance, now: Provenance) -> None:
     if before.weights != now.weights:
         renamed = f" (it was {before.model})" if before.model != now.model else ""
         changes.append(f"the model or its weights have changed{renamed}")
+    elif before.revision != now.revision:
+        changes.append(f"the model's revision was {before.revision} and is now {now.revision}")
     if changes:
         raise _changed(root, "; ".join(changes))
 

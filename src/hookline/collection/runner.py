@@ -1,5 +1,6 @@
 """Passes of a model, cut short after the last site."""
 
+import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,8 +11,9 @@ import torch
 from torch import nn
 
 from hookline._console import say
-from hookline.errors import HooklineError
+from hookline.errors import HooklineError, InputError
 from hookline.hooks import capture
+from hookline.hooks.sites import Site, find_sites
 from hookline.hooks.values import map_tensors
 from hookline.parallel import unwrap
 from hookline.sources import Batch
@@ -19,7 +21,7 @@ from hookline.store.trees import digest
 
 
 class Result(NamedTuple):
-    sites: dict[str, Any]
+    sites: dict[Site, Any]
     prediction: Any
 
 
@@ -43,7 +45,16 @@ class Runner:
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module
         self.model, self.sites = model, list(sites)
+        self._found = find_sites(model, self.sites)
+        if gradients := [site.name for site in self._found if site.is_gradient]:
+            raise InputError(
+                f"Site {gradients[0]!r} is a gradient, and collection has no loss to take one of. "
+                "Call backward() under hookline.capture, and write the rows with a StoreWriter."
+            )
         self._predict, self._whole, self._example = predict, whole, example
+        # A language model's key-value cache is never used again, and could not be stored.
+        caches = "use_cache" in inspect.signature(unwrap(model).forward).parameters
+        self._defaults = {"use_cache": False} if caches and predict else {}
         self._hooks = ExitStack()
         self._tried = False
 
@@ -86,8 +97,8 @@ class Runner:
         device = None if anchor is None else anchor.device
         args, kwargs = map_tensors(lambda t: t.to(device, copy=True), (batch.args, batch.kwargs))
         with torch.no_grad():
-            prediction = self.model(*args, **kwargs)
-        return Result({site: self._cache[key] for site, key in self._keys.items()}, prediction)
+            prediction = self.model(*args, **(self._defaults | kwargs))
+        return Result({s: self._cache[self._keys[s.name]] for s in self._found}, prediction)
 
 
 @contextmanager
@@ -106,12 +117,18 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def weights_fingerprint(model: nn.Module) -> str:
-    """A hash of the model's kinds of module and of their weights, whatever wraps it."""
+    """A hash of the model's modules, with their settings and weights, whatever wraps it."""
     parts = [
-        (type(module).__name__, [*module.parameters(recurse=False), *_saved_buffers(module)])
+        (_settings(module), [*module.parameters(recurse=False), *_saved_buffers(module)])
         for module in unwrap(model).modules()
     ]
     return f"{digest(parts):016x}"
+
+
+def _settings(module: nn.Module) -> str:
+    """Such as a stride or a slope, without the addresses and devices that differ between runs."""
+    shown = re.sub(r"0x[0-9a-f]+| \(cuda:\d+\)|cuda(:\d+)?|cpu", "", module.extra_repr())
+    return f"{type(module).__name__}({shown})"
 
 
 def _saved_buffers(module: nn.Module) -> list[torch.Tensor]:

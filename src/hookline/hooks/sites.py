@@ -105,7 +105,8 @@ def find_sites(model: nn.Module, patterns: str | Iterable[str]) -> list[Site]:
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     known = named_submodules(model)
-    patterns = [patterns] if isinstance(patterns, str) else patterns
+    if isinstance(patterns, str) or not isinstance(patterns, Iterable):
+        patterns = [patterns]
     sites = {site.name: site for pattern in patterns for site in _expand(model, known, pattern)}
     return list(sites.values())
 

@@ -72,6 +72,11 @@ class Checkpoint:
 
 
 def locate(name_or_folder: PathLike, revision: str | None = None) -> Checkpoint:
+    if not isinstance(name_or_folder, str | os.PathLike):
+        raise InputError(
+            f"The model must be a hub name or a folder, not a {type(name_or_folder).__name__}. "
+            "For a module that you have loaded yourself, use hookline.collect."
+        )
     name = os.fspath(name_or_folder)
     path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's version raises on `~nobody`
     if name and (path / "config.json").is_file():

@@ -58,7 +58,7 @@ class ImageSource:
             self.rows = min(self.rows, limit)
 
         self.labels, self._targets = _labels(root, names, files)
-        self.fingerprint = _survey(files, names)
+        self.fingerprint = _survey(files, names, model.processor.to_json_string())
 
     def __len__(self) -> int:
         return math.ceil(self.samples / self._batch_size)
@@ -132,9 +132,9 @@ def _labels(
     return labels.names, torch.from_numpy(labels.encode([names[file].parts[0] for file in chosen]))
 
 
-def _survey(files: list[Path], names: dict[Path, Path]) -> str:
+def _survey(files: list[Path], names: dict[Path, Path], preparation: str) -> str:
     """Decode every image, so that a broken one is found before the model runs, and hash them."""
-    digest = xxhash.xxh3_64()
+    digest = xxhash.xxh3_64(preparation.encode())
     with progress("Checking images", len(files)) as advance:
         for file in files:
             read_image(file)
