@@ -4,22 +4,28 @@ import pytest
 
 from tests.processes import ROOT, torchrun
 
-ON_ANY_RANKS = [
+FILES = [
     "tests/parallel/test_communicator.py",
+    "tests/parallel/test_wrappers.py",
+    "tests/parallel/only_on_several_ranks.py",
     "tests/memory/test_tensor.py",
     "tests/memory/test_parts.py",
     "tests/memory/test_creation.py",
-    "tests/parallel/only_on_several_ranks.py",
+    "tests/compat/test_wholegraph.py",  # Last, since it leaves the job.
 ]
-ON_TWO_RANKS = ["tests/parallel/test_wrappers.py", "tests/compat/test_wholegraph.py"]
+# Two ranks run everything. More add bystanders to an error, uneven or empty shares, and groups.
+CHOSEN = {
+    2: "",
+    3: "nested or by_the_formula or own_elements or raise_on_all or disagree or far_more",
+    4: "nested or by_the_formula or groups or views or uneven",
+}
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", CHOSEN)
 def test_on_several_ranks(ranks):
-    files = ON_ANY_RANKS + (ON_TWO_RANKS if ranks == 2 else [])
-    options = ["-x", "-q", "-p", "no:cacheprovider", "--capture=no"]
+    options = ["-x", "-q", "-p", "no:cacheprovider", "--capture=no", "-k", CHOSEN[ranks]]
     settings = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HOOKLINE_TIMEOUT": "120"}
-    job = torchrun(ranks, "-m", "pytest", *options, *files, env=settings, cwd=ROOT)
+    job = torchrun(ranks, "-m", "pytest", *options, *FILES, env=settings, cwd=ROOT)
     assert job.returncode == 0, job.stdout + job.stderr
     assert job.stdout.count(" passed") == ranks
     assert job.stderr == ""
