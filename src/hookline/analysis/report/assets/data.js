@@ -99,17 +99,15 @@ function searchIn(stringsOf) {
 }
 
 const wholeText = once(() => {
-  const lower = text.pieces.map((piece) => piece.toLowerCase());
-  const pieces = Array.from(text.tape, (piece) => lower[piece]);
+  const pieces = Array.from(text.tape, (piece) => text.pieces[piece]);
   const offsets = new Uint32Array(pieces.length + 1);
   pieces.forEach((piece, spot) => (offsets[spot + 1] = offsets[spot] + piece.length));
-  return { whole: pieces.join(""), offsets };
+  return { joined: pieces.join(""), offsets };
 });
 
-function inPassages(index, query) {
-  const { whole, offsets } = wholeText();
-  const passage = (place) => whole.slice(offsets[text.start[place]], offsets[text.stop[place]]);
-  return placesOf(index).some((place) => passage(place).includes(query));
+function passageText(place) {
+  const { joined, offsets } = wholeText();
+  return joined.slice(offsets[text.start[place]], offsets[text.stop[place]]);
 }
 
 // Where a query can match, the most telling place first.
@@ -117,6 +115,6 @@ const SCOPES = Object.entries({
   Number: (index, query) => query.replace(/^#/, "") === String(data.latents[index]),
   "Fires on": searchIn(firesOn),
   Promotes: effects && searchIn((index) => effectsOf(index, 0).map((token) => token.text)),
-  "In text": text && inPassages,
+  "In text": text && searchIn((index) => placesOf(index).map(passageText)),
   "File name": images && searchIn((index) => placesOf(index).map(fileAt)),
 }).filter(([, matches]) => matches);

@@ -16,7 +16,8 @@ function passage(place, peak) {
     const title = recorded.map((value) => rounded(value, 4)).join(", ") || "not in the store";
     const heat = Math.max(0, ...recorded) / peak;
     const attributes = { title: values.length > 0 && title, "--heat": heat > 0 && heat };
-    return element(focus ? "mark" : "span", attributes, visible(text));
+    const tag = focus ? "mark" : text.trim() ? "span" : "span.blank";
+    return element(tag, attributes, visible(text));
   });
   // The line is one run of text, so that right-to-left scripts keep their order and their joins.
   return element("div.passage", {}, element("p", { dir: "auto" }, tokens));

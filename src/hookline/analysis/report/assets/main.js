@@ -46,3 +46,5 @@ addEventListener("hashchange", () => {
 updateList({});
 followAddress();
 if (linkedLatent() !== null) byId("detail").scrollIntoView();
+// Build the search's indexes before anyone types.
+for (const [, matches] of SCOPES) globalThis.requestIdleCallback?.(() => matches(0, ""));
