@@ -51,6 +51,7 @@ def run(
     site: str | None = None,
     tokens: int = RUN_TOKENS,
     text_column: str | None = None,
+    label_column: str | None = None,
     dtype: DTypeLike = "fp16",
     latents: int | None = None,
     k: int | None = None,
@@ -59,7 +60,7 @@ def run(
     device: str | None = None,
 ) -> RunResult:
     """Collect, train, evaluate and report into the folder `out`, skipping what is finished."""
-    root, comm = Path(out), get_global_communicator()
+    root, comm = Path(out).expanduser(), get_global_communicator()
     store, folder, page = root / "store", root / "sae", root / "report.html"
     with comm.agree():
         loaded = sources.load_model(model, device=device)
@@ -75,7 +76,14 @@ def run(
                 (root / _MARK).touch()
     say(f"Collecting {sites[0]} of {loaded.name}.")
     collect_from(
-        loaded, data, out=store, sites=sites, tokens=tokens, text_column=text_column, dtype=dtype
+        loaded,
+        data,
+        out=store,
+        sites=sites,
+        tokens=tokens,
+        text_column=text_column,
+        label_column=label_column,
+        dtype=dtype,
     )
     config = choose_config(store, latents=latents, k=k)
     sae = train_sae(store, config=config, rows=rows, seed=seed, out=folder, device=device)

@@ -15,13 +15,15 @@ FIGURES = ("fvu", "l0", "dead_fraction", "loss_recovered")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     data = tiny.corpus(folder, 100)
-    return "run", "--model", tiny.gpt2(folder / "model"), "--data", data, "--rows", 20_000
+    model = tiny.gpt2(folder / "model")
+    return "run", "--model", model, "--data", data, "--label-column", "label", "--rows", 20_000
 
 
 def test_text_in_evaluated_sae_out_and_nothing_done_twice(job, tmp_path, cli):
     first = cli(*job, "--out", tmp_path, "--json")
     figures = json.loads(first.out)
     assert figures["held_out"]
+    assert hl.open_store(figures["store"]).labels == ["animals", "weather"]
     assert 0 < figures["fvu"] < 0.6
     assert figures["l0"] == pytest.approx(
         hl.SparseAutoencoder.load(figures["sae"]).config.k, rel=0.1

@@ -164,6 +164,35 @@ def test_documents_do_not_leak_into_the_test_rows_or_the_control(tmp_path):
     assert 0.3 < (shuffled == real).float().mean() < 0.7
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_two_documents_give_a_warning_and_a_control_at_chance(tmp_path, seed):
+    document = torch.arange(1000) // 500
+    store = write(tmp_path, x=torch.randn(1000, 4) + 9 * document[:, None], document=document)
+    with pytest.warns(hl.HooklineWarning, match="only 2 documents"):
+        probe = hl.train_probe(store, "x", "document", method="ridge", seed=seed)
+    assert probe.accuracy == 1
+    assert probe.control == pytest.approx(0.5, abs=0.12)
+
+
+def test_unlabelled_rows_may_hold_anything_and_arrays_are_predicted(store):
+    x, y = store["h.10"][:], store["target"][:]
+    labels = [["a", None, "c"][number] for number in y]
+    probe = hl.train_probe(store, "h.10", labels, subset=y != 1, method="ridge")
+    assert probe.labels == ["a", "c"]
+    assert probe.predict(x[y != 1].numpy()) == [label for label in labels if label]
+
+
+def test_a_probe_and_an_sae_never_replace_each_other(tmp_path):
+    probe, sae = hl.Probe.load(SAMPLE), hl.SparseAutoencoder(hl.SparseAutoencoderConfig(2, 4))
+    for name, mine, other in [("probe", probe, sae), ("sae", sae, probe)]:
+        mine.save(tmp_path / name)
+        with pytest.raises(InputError, match="other files"):
+            other.save(tmp_path / name, overwrite=True)
+        with pytest.raises(InputError, match=r"not (a probe|an SAE)"):
+            other.load(tmp_path / name)
+        torch.testing.assert_close(mine.load(tmp_path / name).state_dict(), mine.state_dict())
+
+
 def test_rare_labels_that_miss_a_split_are_named(store):
     train, validation, test = parts(store)
     y = np.array(NAMES, object)[store["target"][:]]
@@ -223,6 +252,11 @@ def test_a_probe_on_latents_finds_the_planted_ones(tmp_path):
     loaded, rows = hl.Probe.load(tmp_path / "probe"), store["x"][:]
     torch.testing.assert_close(loaded(rows), probe(rows), rtol=0, atol=0)
     assert (loaded(rows).argmax(1) == y).float().mean() > 0.99
+    with pytest.raises(InputError, match="only 32 latents"):
+        hl.train_probe(store, sae=sae, k=33)
+    sae.encoder.bias.data[4:] = -1e3
+    wrapped = hl.DataParallelWithModelAttributes(sae)
+    assert sorted(hl.train_probe(store, sae=wrapped, method="means").latents) == [0, 1, 2, 3]
     with pytest.raises(InputError, match="32 wide"):
         hl.train_probe(write(tmp_path / "t", x=rows[:, :8], target=y), sae=sae)
 
@@ -273,6 +307,9 @@ def test_a_damaged_probe_names_its_file(tmp_path, name):
     [
         ({"site": None}, "3 sites.*h.1, h.2, h.10"),
         ({"site": "h.22"}, "Did you mean 'h.2'"),
+        ({"site": "target"}, "cannot also be the site"),
+        ({"target": ["a", "b", np.nan] * (ROWS // 3)}, r"\(float, str\).*subset="),
+        ({"target": [[1], [2, 3]] * (ROWS // 2)}, "as many numbers"),
         ({"target": "label"}, "no column 'label'"),
         ({"target": [0, 1]}, "3,000 rows"),
         ({"target": [None] * ROWS}, "dtype object"),

@@ -30,6 +30,9 @@ def run(
     site: Annotated[str | None, typer.Option(help="[default: a middle block]")] = None,
     tokens: Annotated[int, typer.Option(min=1, help="How many to collect.")] = RUN_TOKENS,
     text_column: TextColumn = None,
+    label_column: Annotated[
+        str | None, typer.Option(help="The data's column of labels, to probe the store later.")
+    ] = None,
     dtype: Dtype = "fp16",
     latents: Annotated[int | None, suited_count("The SAE's width.")] = None,
     k: Annotated[int | None, suited_count("Active latents per row.")] = None,
@@ -46,6 +49,7 @@ def run(
         site=site,
         tokens=tokens,
         text_column=text_column,
+        label_column=label_column,
         dtype=dtype,
         latents=latents,
         k=k,

@@ -89,8 +89,10 @@ def saving(
     a different pair needs `overwrite`.
     """
     present = [name for name in (config, weights) if (folder / name).exists()]
-    # Libraries share the name of a config, so only the weights show whose folder it is.
-    if weights not in present and not owned:
+    # Libraries share a config's name, and SAEs and probes that of their weights. Weights alone are
+    # what a crash left, unless another config describes them.
+    ours = weights in present and (config in present or not any(folder.glob("*.json")))
+    if not (ours or owned):
         claim_folder(folder, what)
     with _draft(folder) as draft:
         yield draft

@@ -50,8 +50,10 @@ def _read_folder(folder: Path) -> SparseAutoencoder:
     if "training.json" in names and native.WEIGHTS not in names:
         raise InputError(
             f"{folder} holds a training run but no {native.CONFIG}. Run the command that began "
-            "it again, to finish it."
+            "it again, to finish it. If it had finished, delete the folder first."
         )
+    if "probe.json" in names:
+        raise InputError(f"{folder} holds a probe, not an SAE. Give an SAE's folder.")
     if native.WEIGHTS in names:
         raise DamagedFileError(f"{folder / native.CONFIG} is missing. {REMEDY}")
     if foreign.CONFIG in names:

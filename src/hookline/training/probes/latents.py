@@ -3,6 +3,7 @@
 import torch
 
 from hookline._console import progress
+from hookline.errors import InputError
 from hookline.training.probes.features import Reader
 from hookline.training.probes.targets import Task
 
@@ -10,7 +11,8 @@ from hookline.training.probes.targets import Task
 def choose_latents(encode: Reader, task: Task, latents: int, k: int) -> list[int]:
     """The `k` latents that correlate best with the target on the training rows, best first.
 
-    The labels take turns, each against the rest, so that a rare one gets latents too.
+    The labels take turns, each against the rest, so that a rare one gets latents too. Latents
+    that never change are left out, even if that leaves fewer than `k`.
     """
     rows, answers = task.train.rows, task.train.answers
     total, squares = torch.zeros(2, latents, dtype=torch.float64)
@@ -26,6 +28,12 @@ def choose_latents(encode: Reader, task: Task, latents: int, k: int) -> list[int
             advance(len(block))
     spread = squares - total**2 / len(rows)
     # What is left of a latent that never changes is rounding.
-    strength = torch.where(spread > 1e-6 * squares, products.abs() / spread.sqrt(), 0)
-    turns = strength.argsort(dim=1, descending=True, stable=True)[:, :k].T
+    live = (spread > 1e-6 * squares).nonzero()[:, 0]
+    if not len(live):
+        raise InputError(
+            f"No latent of this SAE changes on {encode.column.name!r}, so there is nothing to "
+            "probe. Use an SAE that was trained on this site."
+        )
+    strength = products[:, live].abs() / spread[live].sqrt()
+    turns = live[strength.argsort(dim=1, descending=True, stable=True)[:, :k].T]
     return list(dict.fromkeys(turns.flatten().tolist()))[:k]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import numpy as np
 import pydantic
 import torch
 from torch import Tensor, nn
@@ -86,12 +87,14 @@ class Probe(nn.Module):
             self.sae.eval()  # In training, BatchTopK's latents would depend on the other rows.
         return self
 
-    def forward(self, x: Tensor | Sequence[Any]) -> Tensor:
+    def forward(self, x: Tensor | np.ndarray | Sequence[Any]) -> Tensor:
         """Scores (..., outputs) of activations (..., *row shape).
 
         Of a tuple or list, which is how `Prober` hands over a block's output, the first element.
         """
-        rows = x if isinstance(x, Tensor) else x[0]
+        rows = x if isinstance(x, Tensor | np.ndarray) else x[0]
+        if not isinstance(rows, Tensor):
+            rows = torch.tensor(x, device=self.centre.device)
         shape = self._record.shape
         leading = rows.shape[: rows.ndim - len(shape)]
         if rows.shape != (*leading, *shape):
@@ -106,7 +109,7 @@ class Probe(nn.Module):
         return nn.functional.linear(centred, self.weight, self.bias)
 
     @torch.no_grad()
-    def predict(self, x: Tensor | Sequence[Any]) -> Any:
+    def predict(self, x: Tensor | np.ndarray | Sequence[Any]) -> Any:
         """The best label of each row, in nested lists; for a continuous target, a tensor."""
         scores = self(x)
         if self.labels is None:
@@ -160,7 +163,8 @@ class Probe(nn.Module):
     def load(cls, folder: PathLike) -> "Probe":
         root = Path(folder).expanduser()
         path = root / files.WEIGHTS
-        if not (root / CONFIG).exists() and not path.exists():
+        # Weights without any config are a damaged probe; with another's, they are not a probe.
+        if not (root / CONFIG).exists() and (not path.exists() or any(root.glob("*.json"))):
             inside = ", ".join(sorted(str(file.parent) for file in root.glob(f"*/{CONFIG}"))[:5])
             raise InputError(
                 f"{root} is not a probe: it has no {CONFIG}. "

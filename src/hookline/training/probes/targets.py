@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -24,15 +25,14 @@ class Split:
     rows: np.ndarray
     answers: Tensor
     documents: np.ndarray | None
+    """Each row's document, if documents have one answer each and lie in one split each."""
 
     def shuffled(self, generator: np.random.Generator) -> "Split":
-        """The same answers on other rows: by document, if each document has one answer."""
-        answers = self.answers
-        if self.documents is not None:
-            _, first, document = np.unique(self.documents, return_index=True, return_inverse=True)
-            if torch.equal(answers, answers[first[document]]):
-                return replace(self, answers=answers[generator.permutation(first)[document]])
-        return replace(self, answers=answers[generator.permutation(len(answers))])
+        """The same answers on other rows, or on other documents."""
+        if self.documents is None:
+            return replace(self, answers=self.answers[generator.permutation(len(self.answers))])
+        _, first, document = np.unique(self.documents, return_index=True, return_inverse=True)
+        return replace(self, answers=self.answers[generator.permutation(first)[document]])
 
 
 class Task(NamedTuple):
@@ -85,7 +85,7 @@ def make_task(
 ) -> Task:
     values = _read(store, target)
     parts = _divide(store, fractions, subset, seed)
-    used = values[np.concatenate(parts)]
+    used = _typed(values[np.concatenate(parts)])
     if used.dtype.kind == "f" and not np.isfinite(used).all():
         raise InputError("The target holds NaN or infinity. Leave those rows out with subset=.")
     if continuous is None:
@@ -93,14 +93,14 @@ def make_task(
     names = store.labels if isinstance(target, str) and target == "target" else None
     labels, answers = (None, _values(used)) if continuous else _classes(used, len(parts[0]), names)
 
-    by_document = "document" in store and len(store["document"].shape) == 1
-    documents = store["document"][:].numpy() if by_document else None
+    shares = answers.split([len(rows) for rows in parts])
+    if continuous and any((some == some[0]).all() for some in (shares[0], shares[2])):
+        raise InputError("The target is constant on the training or test rows. Collect more rows.")
+    documents = _labelled_documents(store, parts, answers)
     train, validation, test = (
         Split(rows, some, None if documents is None else documents[rows])
-        for rows, some in zip(parts, answers.split([len(rows) for rows in parts]), strict=True)
+        for rows, some in zip(parts, shares, strict=True)
     )
-    if continuous and any((s.answers == s.answers[0]).all() for s in (train, test)):
-        raise InputError("The target is constant on the training or test rows. Collect more rows.")
     if labels:
         _warn_of([labels[i] for i in np.setdiff1d(range(len(labels)), test.answers)], "test")
     return Task(train, validation, test, labels)
@@ -116,16 +116,52 @@ def _read(store: Store, target: Target) -> np.ndarray:
         target = store[target][:]
     if isinstance(target, Tensor):
         target = (target.double() if target.is_floating_point() else target).detach().cpu().numpy()
-    values = np.asarray(target)
-    if values.dtype == object and all(isinstance(value, str) for value in values.flat):
-        values = values.astype(str)
-    if values.shape[:1] != (len(store),) or values.dtype.kind not in "biufU":
+    # As objects, since NumPy would turn a NaN among strings into the label "nan".
+    values = target if isinstance(target, np.ndarray) else np.array(target, object)
+    if values.shape[:1] != (len(store),):
         raise InputError(
-            f"The target has shape {values.shape} and dtype {values.dtype}. Give a column's name, "
-            f"or a number or a string for each of the store's {len(store):,} rows."
+            f"The target has shape {values.shape}. Give a column's name, or a number or a string "
+            f"for each of the store's {len(store):,} rows."
         )
     values = values.reshape(len(store), -1)
     return values[:, 0] if values.shape[1] == 1 else values
+
+
+def _typed(used: np.ndarray) -> np.ndarray:
+    """Numbers or strings. The rows that `subset` left out may have held anything."""
+    if used.dtype == object and len({isinstance(value, str) for value in used.flat}) == 1:
+        with suppress(ValueError):
+            used = np.array(used.tolist())
+    if used.dtype.kind not in "biufU":
+        kinds = ", ".join(sorted({type(value).__name__ for value in used.flat}))
+        raise InputError(
+            f"The target has dtype {used.dtype} ({kinds}). Give every row a string, or every row "
+            "as many numbers, and leave unlabelled rows out with subset=."
+        )
+    return used
+
+
+def _labelled_documents(
+    store: Store, parts: list[np.ndarray], answers: Tensor
+) -> np.ndarray | None:
+    """The store's `document` column, if the control has to shuffle whole documents."""
+    if "document" not in store or len(store["document"].shape) != 1:
+        return None
+    documents = store["document"][:].long().numpy()
+    used = documents[np.concatenate(parts)]
+    found, first, document = np.unique(used, return_index=True, return_inverse=True)
+    if not torch.equal(answers, answers[first[document]]):
+        return None
+    if sum(len(np.unique(documents[rows])) for rows in parts) == len(found):
+        return documents
+    warnings.warn(
+        f"The store has only {len(found)} documents, each with one label, so the test rows come "
+        "from the training documents, and a probe can score well by telling those apart. Collect "
+        "more documents, such as one for each example.",
+        HooklineWarning,
+        stacklevel=2,
+    )
+    return None
 
 
 def _divide(store: Store, fractions: Sequence[float], subset: Any, seed: int) -> list[np.ndarray]:

@@ -17,6 +17,7 @@ from hookline.errors import InputError
 from hookline.memory import available_memory
 from hookline.parallel import choose_device
 from hookline.sae import SparseAutoencoder
+from hookline.sae.applying import as_sae, fitting_column
 from hookline.store import Store, as_store
 from hookline.training.probes.features import Features, Reader
 from hookline.training.probes.latents import choose_latents
@@ -77,16 +78,12 @@ def train_probes(
     _check(method, penalty, continuous, sae, k, seed)
     store, device = as_store(store), choose_device(device)
     if sae is not None:
-        sae = (
-            copy.deepcopy(sae)
-            if isinstance(sae, SparseAutoencoder)
-            else SparseAutoencoder.load(sae)
-        )
+        sae = copy.deepcopy(as_sae(sae)).eval().to(device)
         if sites is None and sae.provenance.site in store.sites:
             sites = sae.provenance.site
     names = _sites(store, sites, target)
     if sae is not None:
-        _check_sae(sae.eval().to(device), store, names)
+        _check_sae(sae, store, names, k)
     if method in ("logistic", "means"):
         continuous = False
     task = make_task(store, target, continuous, split, subset, seed)
@@ -139,15 +136,16 @@ def _check(
         raise InputError(f"seed is {seed}. Give 0 or more.")
 
 
-def _check_sae(sae: SparseAutoencoder, store: Store, sites: list[str]) -> None:
+def _check_sae(sae: SparseAutoencoder, store: Store, sites: list[str], k: int | None) -> None:
+    config = sae.config
+    if config.n_components is not None:
+        raise InputError("This SAE has several components. Probe with an SAE of one site.")
+    if k is not None and k > config.n_learned_features:
+        raise InputError(
+            f"k is {k}, but the SAE has only {config.n_learned_features} latents. Lower k."
+        )
     for site in sites:
-        shape = tuple(store[site].shape[1:])
-        if len(shape) != 1 or sae.config.n_components is not None:
-            raise InputError(
-                "A probe on latents needs an SAE without components and rows that are vectors; "
-                f"those of {site!r} have shape {shape}. Collect tokens, or pool them."
-            )
-        sae.check_fits(shape[0], store.provenance.model, site)
+        fitting_column(sae, store, site)
 
 
 def _sites(store: Store, wanted: str | Sequence[str] | None, target: Target) -> list[str]:
@@ -159,6 +157,11 @@ def _sites(store: Store, wanted: str | Sequence[str] | None, target: Target) -> 
             matches = [site for site in found if fnmatchcase(site, pattern)]
             chosen += matches if matches and pattern not in store else [store[pattern].name]
         found = chosen
+    if isinstance(target, str) and target in found:
+        raise InputError(
+            f"{target!r} is the target, so it cannot also be the site to probe. Choose a site "
+            f"from: {', '.join(others)}."
+        )
     if not found:
         raise InputError(
             f"There is no site to probe. {store.path} has: {', '.join(store.columns)}."

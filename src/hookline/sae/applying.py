@@ -1,0 +1,65 @@
+"""Getting an SAE ready for use on a store: loading it, placing it, and finding its column."""
+
+import copy
+import os
+
+import torch
+from torch import nn
+
+from hookline._files import PathLike
+from hookline.errors import InputError
+from hookline.parallel import unwrap
+from hookline.sae import formats
+from hookline.sae.formats.weights import not_finite
+from hookline.sae.model import SparseAutoencoder
+from hookline.store import Column, Store
+
+
+def as_sae(sae: nn.Module | PathLike) -> SparseAutoencoder:
+    """The SAE itself, the one inside a wrapper, or the one in a folder or on the hub."""
+    if isinstance(sae, str | os.PathLike):
+        return formats.load(sae)
+    found = unwrap(sae) if isinstance(sae, nn.Module) else sae
+    if not isinstance(found, SparseAutoencoder):
+        raise InputError(
+            f"Expected an SAE, but got a {type(found).__name__}. Give Hookline's "
+            "SparseAutoencoder, or an SAE's folder or hub name."
+        )
+    if name := not_finite(found.state_dict()):
+        raise InputError(f"This SAE's {name} holds NaN or infinity. Train it again.")
+    return found
+
+
+def placed(
+    sae: SparseAutoencoder, device: torch.device, dtype: torch.dtype | None = None
+) -> SparseAutoencoder:
+    """The SAE on `device`, in `dtype` or its own. The caller's stays as it is."""
+    if sae.tied_bias.device == device and dtype in (None, sae.tied_bias.dtype):
+        return sae
+    return copy.deepcopy(sae).to(device, dtype)
+
+
+def fitting_column(
+    sae: SparseAutoencoder, store: Store, site: str | None, *, positions: bool = False
+) -> Column:
+    """The column that `site` names; by default the SAE's own site, or the store's only one.
+
+    With `positions`, a row may hold many inputs along its leading axes.
+    """
+    if site is None and sae.provenance.site in store.sites:
+        site = sae.provenance.site
+    column = store[store.choose_site(site)]
+    row, takes = tuple(column.shape[1:]), tuple(sae.tied_bias.shape)
+    sae.check_fits(row[-1] if row else 1, store.provenance.model, column.name)
+    if (row[-len(takes) :] if positions else row) != takes:
+        raise InputError(
+            f"The rows of {column.name!r} have shape {row}, and this SAE takes {takes}. "
+            + (
+                "Collect one row per token or patch, or pool them."
+                if row[-len(takes) :] == takes
+                else "Use it on the site that it was trained on."
+            )
+        )
+    if not len(column):
+        raise InputError(f"{store.path} has no rows yet. Finish collecting it.")
+    return column
