@@ -79,6 +79,9 @@ class Penalised(Architecture):
         """The penalty's weight at which an activation of about `cutoff` just pays for itself."""
         raise NotImplementedError
 
+    def steer(self, vectors: Vectors, excess: float) -> None:
+        """Help the penalty toward k, given the log of the last batch's active latents over k."""
+
 
 class Relu(Penalised):
     options = ("k", "l1_coefficient")
@@ -151,6 +154,10 @@ class JumpRelu(Penalised):
 
     def first_coefficient(self, cutoff: float) -> float:
         return cutoff**2
+
+    def steer(self, vectors: Vectors, excess: float) -> None:
+        # The penalty can only raise thresholds, and slowly.
+        vectors["threshold"].mul_(1 + 0.1 * excess)
 
     def constrain(self, vectors: Vectors) -> None:
         vectors["threshold"].clamp_(min=1e-3)

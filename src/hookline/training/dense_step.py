@@ -75,6 +75,7 @@ class DenseStep(Step):
         # The proportional part damps the swings that the accumulated one would cause alone.
         self.state.log_coefficient[0] += _STEERING_RATE * excess
         self.state.log_coefficient[1] = excess
+        self.architecture.steer(self.state.vector_values(), excess)
 
     def _resample(self, batch: Batch, errors: Tensor, number: int) -> None:
         """Point dead latents at rows drawn in proportion to their squared loss."""

@@ -1,6 +1,7 @@
 """One autoencoder under training: a step for each of its components, and the figures they give."""
 
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -42,10 +43,10 @@ class Learner:
         chosen = generator.choice(len(rows), min(len(rows), _SAMPLE_ROWS), replace=False)
         with comm.agree():
             sample = column.gather(rows.take(chosen))
-        selects = isinstance(architecture_named(config.architecture), Selecting)
+        self._selects = isinstance(architecture_named(config.architecture), Selecting)
         self.states = [self._start(part.to(device).float()) for part in self._components(sample)]
         self._steps: list[Step] = [
-            (SparseStep if selects else DenseStep)(recipe, state, self._kernels, comm)
+            (SparseStep if self._selects else DenseStep)(recipe, state, self._kernels, comm)
             for state in self.states
         ]
 
@@ -63,10 +64,11 @@ class Learner:
 
     def learn(self, rows: Tensor, step: int) -> Figures:
         """Take `step` on this rank's `rows` of the batch. The figures are the whole batch's."""
-        figures = [
-            self._learn_component(component, part, step)
-            for component, part in zip(self._steps, self._components(rows), strict=True)
-        ]
+        with self._kernels.taking_cores() if self._selects else nullcontext():
+            figures = [
+                self._learn_component(component, part, step)
+                for component, part in zip(self._steps, self._components(rows), strict=True)
+            ]
         return {name: sum(f[name] for f in figures) / len(figures) for name in figures[0]}
 
     def _learn_component(self, component: Step, rows: Tensor, step: int) -> Figures:
@@ -98,7 +100,10 @@ class Learner:
         )
 
     def export(self) -> SparseAutoencoder:
+        """The finished autoencoder. No step can follow."""
         config = self._recipe.config
+        for state in self.states:
+            state.drop_moments()
         parts = [s.export(config.subtract_bias, self._kernels, self._comm) for s in self.states]
         weights = parts[0]
         if config.n_components is not None:

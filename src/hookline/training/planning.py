@@ -30,11 +30,12 @@ def plan_sweep(
     """Every combination, by a name that suits a folder. `options` go to `choose_config`."""
     store = as_store(store)
     plans: dict[str, Plan] = {}
+    default: list[int | None] = [None]
     for site, architecture, width, k in product(
         sites or [store.choose_site(None)],
         architectures or ["topk"],
-        latents or [None],
-        ks or [None],
+        [*latents] or default,
+        [*ks] or default,
     ):
         config = choose_config(
             store, site, architecture=architecture, latents=width, k=k, **options

@@ -56,8 +56,9 @@ class State:
         starts = {"bias": 0.0, **architecture.learned, **architecture.tracked}
         vectors = {name: directions.new_full((len(directions),), x) for name, x in starts.items()}
         architecture.start(vectors, cutoff)
-        penalised = isinstance(architecture, Penalised)
-        coefficient = architecture.first_coefficient(cutoff) if penalised else 1.0
+        coefficient = 1.0
+        if isinstance(architecture, Penalised):
+            coefficient = architecture.first_coefficient(cutoff)
         return cls(
             share,
             scaling,
@@ -81,6 +82,12 @@ class State:
         """Every other tensor: these are the same on all ranks."""
         groups = _flattened({"scaling": self.scaling, "decoder_bias": self.decoder_bias})
         return {"log_coefficient": self.log_coefficient, **groups}
+
+    def drop_moments(self) -> None:
+        """End training, which makes room for the exported copy."""
+        nothing = torch.empty(0)
+        self.encoder = Weight(self.encoder.value, nothing, nothing)
+        self.decoder = Weight(self.decoder.value, nothing, nothing)
 
     def export(
         self, subtract_bias: bool, kernels: Kernels, comm: Communicator
@@ -118,7 +125,7 @@ def _first_directions(
     for chosen, out in zip((order % len(sample)).split(4096), directions.split(4096), strict=True):
         rows = scaling.whiten(scaling.targets(sample[chosen].to(out)), kernels)
         noise = normalize(torch.randn(rows.shape, generator=generator)).to(out)
-        normalize(normalize(rows) + noise, out=out)
+        normalize(normalize(rows) + 0.9 * noise, out=out)
     return directions
 
 

@@ -1,5 +1,6 @@
 """What the back ends compute, and the values that they pass around. Everything is float32."""
 
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import torch
@@ -65,6 +66,9 @@ class Weight(NamedTuple):
 
 class Kernels(Protocol):
     """With B rows, D input features and L latents; `encoder` and `decoder` are both (L, D)."""
+
+    def taking_cores(self) -> AbstractContextManager[object]:
+        """A context for a whole step, in which other libraries' threads keep out of the way."""
 
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
         """`left @ right`."""

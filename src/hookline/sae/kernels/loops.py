@@ -39,9 +39,9 @@ def keep_largest(
             stop = min(start + np.uint64(_BLOCK), width)
             floor = values[row, 0]
             larger = np.uint32(0)
-            for column in range(start, stop):
-                bit = np.uint32(tile[row, column] + bias[column] > floor)
-                larger = np.uint32(larger | np.uint32(bit << np.uint32(column - start)))
+            for i in range(start, stop):
+                bit = np.uint32(tile[row, i] + bias[i] > floor)
+                larger = np.uint32(larger | np.uint32(bit << np.uint32(i - start)))
             while larger:
                 column = start + np.uint64(trailing_zeros(larger))
                 larger = np.uint32(larger & (larger - np.uint32(1)))
@@ -96,6 +96,18 @@ def _four(indices: ndarray, values: ndarray, entry: int, stop: int) -> Any:
         values[c] * np.float32(c > b),
         values[d] * np.float32(d > c),
     )
+
+
+@compiled
+def dot_rows(vector: ndarray, table: ndarray, rows: Any) -> Any:
+    a, b, c, d = rows
+    p = q = r = s = np.float32(0)
+    for i in range(len(vector)):
+        p += vector[i] * table[a, i]
+        q += vector[i] * table[b, i]
+        r += vector[i] * table[c, i]
+        s += vector[i] * table[d, i]
+    return p, q, r, s
 
 
 @compiled
@@ -163,12 +175,7 @@ def update_latents(
         for entry in range(starts[latent], starts[latent + 1], 4):
             (a, b, c, d), (p, q, r, s) = _four(rows, values, entry, starts[latent + 1])
             # The loss's slope for each of the four values.
-            e = f = g = h = np.float32(0)
-            for i in range(width):
-                e += errors[a, i] * directions[latent, i]
-                f += errors[b, i] * directions[latent, i]
-                g += errors[c, i] * directions[latent, i]
-                h += errors[d, i] * directions[latent, i]
+            e, f, g, h = dot_rows(directions[latent], errors, (a, b, c, d))
             f, g, h = f * np.float32(q != 0), g * np.float32(r != 0), h * np.float32(s != 0)
             sources = a % n_inputs, b % n_inputs, c % n_inputs, d % n_inputs
             _add_rows(for_encoder, inputs, sources, (e, f, g, h))

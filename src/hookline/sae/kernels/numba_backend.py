@@ -1,12 +1,13 @@
 """The kernels on the CPU: NumPy's BLAS and Numba's loops, on as many threads as PyTorch has.
 
-The threads are plain Python ones. Numba's own would bring in OpenMP, which aborts forked children,
-and BLAS's would spin while the loops need their cores.
+The threads are plain Python ones. Numba's own would bring in OpenMP, which aborts forked children.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 import numpy as np
@@ -22,12 +23,16 @@ from hookline.sae.kernels.interface import Adam, Entries, Weight
 _TILE_ROWS = 1024
 _TILE_LATENTS = 1024
 _SCREENED_ROWS = 132
-_SPARE_CANDIDATES = 4
 # Below this many multiplications, waking another thread costs more than it saves.
 _WORK_PER_THREAD = 1 << 21
 
+_taken_threads: ContextVar[int | None] = ContextVar("taken_threads", default=None)
+
 
 class NumbaKernels:
+    def taking_cores(self) -> AbstractContextManager[object]:
+        return _taking_cores()
+
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
         out = left.new_empty(len(left), right.shape[1])
         a, b, product = left.numpy(), right.numpy(), out.numpy()
@@ -39,7 +44,7 @@ class NumbaKernels:
         return out
 
     def top_k(self, inputs: Tensor, encoder: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        screens = _screening_pays(*inputs.shape, len(encoder), k) and screening.suits_processor()
+        screens = _screening_pays(inputs, len(encoder), k) and screening.suits_processor()
         find = _top_k_by_screening if screens else _top_k_by_blas
         values, latents = find(inputs.numpy(), encoder.numpy(), bias.numpy(), k)
         return torch.from_numpy(values), torch.from_numpy(latents)
@@ -85,8 +90,13 @@ class NumbaKernels:
         return torch.from_numpy(bias_gradient)
 
 
-def _screening_pays(n_rows: int, width: int, n_latents: int, k: int) -> bool:
-    return n_rows >= 128 and width >= 128 and n_latents >= 16 * (k + _SPARE_CANDIDATES)
+def _candidates_for(k: int) -> int:
+    """Enough spare ones that almost every row is proved, in the fours that rescoring takes."""
+    return (k + k // 8 + 7) // 4 * 4
+
+
+def _screening_pays(inputs: Tensor, n_latents: int, k: int) -> bool:
+    return min(inputs.shape) >= 128 and n_latents >= 16 * _candidates_for(k)
 
 
 def _empty_heaps(n_rows: int, k: int) -> tuple[ndarray, ndarray]:
@@ -113,16 +123,16 @@ def _top_k_by_screening(
     values, latents = _empty_heaps(len(x), k)
     proved = np.empty(len(x), bool)
     threads = _threads_for(x.size * len(encoder) // 8)
-    rounded = screening.space_for(*encoder.shape, screening.BLOCK_LATENTS)
+    rounded = screening.space_for(encoder, screening.BLOCK_LATENTS)
 
     def round_latents(first: int, last: int) -> None:
         screening.round_vectors(first, last, encoder, *rounded)
 
     def rows(first: int, last: int) -> None:
         own = slice(first, last)
-        inputs = screening.space_for(*x[own].shape, screening.BLOCK_ROWS)
+        inputs = screening.space_for(x[own], screening.BLOCK_ROWS)
         screening.round_vectors(0, len(inputs[1]), x[own], *inputs)
-        scores, candidates = _empty_heaps(last - first, k + _SPARE_CANDIDATES + k // 8)
+        scores, candidates = _empty_heaps(last - first, _candidates_for(k))
         screening.keep_highest_bounds(*inputs, *rounded, bias, scores, candidates)
         best_left_out = scores[:, 0].copy()
         screening.rescore(x[own], encoder, bias, scores, candidates)
@@ -147,13 +157,28 @@ def _grouped(keys: Tensor, n_keys: int, others: Tensor, values: Tensor) -> tuple
 
 
 def _threads_for(multiplications: int) -> int:
-    return max(1, min(torch.get_num_threads(), multiplications // _WORK_PER_THREAD))
+    threads = _taken_threads.get() or torch.get_num_threads()
+    return max(1, min(threads, multiplications // _WORK_PER_THREAD))
+
+
+@contextmanager
+def _taking_cores() -> Iterator[None]:
+    """After each operation, BLAS's and PyTorch's threads spin for milliseconds on our cores."""
+    if _taken_threads.get() is not None:
+        yield
+        return
+    token = _taken_threads.set(torch.get_num_threads())
+    try:
+        with _other_pools().limit(limits=1):
+            yield
+    finally:
+        _taken_threads.reset(token)
 
 
 def _share_products(work: Callable[[int, int], None], n_rows: int, multiplications: int) -> None:
     threads = _threads_for(multiplications // 8)
     rounds = -(-n_rows // (threads * _TILE_ROWS))
-    with _blas().limit(limits=1):
+    with _taking_cores():
         _share(work, n_rows, rounds * threads, threads)
 
 
@@ -185,5 +210,5 @@ def _helpers(process: int) -> ThreadPoolExecutor:
 
 
 @cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+def _other_pools() -> ThreadpoolController:
+    return ThreadpoolController()

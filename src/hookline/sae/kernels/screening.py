@@ -17,7 +17,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy import ndarray
 
-from hookline.sae.kernels.loops import compiled, keep_largest
+from hookline.sae.kernels.loops import compiled, dot_rows, keep_largest
 
 # A block of 6 rows by 16 latents keeps its sums in 12 of the 16 vector registers.
 BLOCK_ROWS, BLOCK_LATENTS, _LANES = 6, 16, 8
@@ -40,8 +40,9 @@ def suits_processor() -> bool:
     return has_avx2() and "+avx512f" not in _features()
 
 
-def space_for(count: int, width: int, block: int) -> tuple[ndarray, ndarray]:
-    """Room for `count` rounded vectors in whole blocks, and for their scales."""
+def space_for(vectors: ndarray, block: int) -> tuple[ndarray, ndarray]:
+    """Room for the rounded `vectors` in whole blocks, and for their scales."""
+    count, width = vectors.shape
     padded = -(-count // block) * block
     return np.empty((padded // block, -(-width // 2), block), np.int32), np.empty(
         padded, np.float32
@@ -149,11 +150,11 @@ def keep_highest_bounds(
 def rescore(
     inputs: ndarray, encoder: ndarray, bias: ndarray, bounds: ndarray, latents: ndarray
 ) -> None:
-    """Replace the bounds with the pre-activations themselves."""
+    """Replace the bounds with the pre-activations themselves. A row has a multiple of four."""
     for row in range(len(bounds)):
-        for place in range(bounds.shape[1]):
-            if bounds[row, place] > 0:
-                latent, total = latents[row, place], np.float32(0)
-                for i in range(inputs.shape[1]):
-                    total += inputs[row, i] * encoder[latent, i]
-                bounds[row, place] = total + bias[latent]
+        for first in range(0, bounds.shape[1], 4):
+            own = latents[row, first:]
+            products = dot_rows(inputs[row], encoder, (own[0], own[1], own[2], own[3]))
+            for i in range(4):
+                if bounds[row, first + i] > 0:
+                    bounds[row, first + i] = products[i] + bias[own[i]]

@@ -1,5 +1,7 @@
 """The kernels in PyTorch's own operators, for any device."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
@@ -10,6 +12,9 @@ _TILE_ELEMENTS = 1 << 25
 
 
 class TorchKernels:
+    def taking_cores(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
         return left @ right
 
