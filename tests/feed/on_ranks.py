@@ -3,9 +3,11 @@
 import sys
 import threading
 
+import pytest
 import torch
 
 import hookline as hl
+from hookline.errors import InputError
 from hookline.feed import budget
 from hookline.parallel import get_global_communicator
 
@@ -24,9 +26,14 @@ def main(path):
             for name in names:
                 assert torch.equal(comm.all_gather(batch[name]), whole[name])
 
-    if comm.get_rank() == 1:
-        budget.available_memory = lambda: 100
+    with pytest.raises(InputError, match="seed is 0 on rank 0 and 1 on rank 1"):
+        hl.Loader(store, "x", seed=comm.get_rank(), comm=comm)
+
+    if comm.get_rank() == 1:  # Each loader asks twice: for its order, then for its window.
+        budget.available_memory = iter([100, 1 << 30, 100, 100]).__next__
     assert hl.Loader(store, "x", 10, comm=comm).order == "blocked"
+    with pytest.raises(InputError, match="is free"):
+        hl.Loader(store, "x", 10, comm=comm)
     print("agreed")
 
 

@@ -120,14 +120,30 @@ def test_data_loaders_and_lists_of_batches_are_pipelines():
     assert [len(step) for step in hl.JaxIterator([(np.ones(2), np.ones(2))] * 3)] == [2, 2, 2]
 
 
-def test_the_length_of_a_resumed_epoch_is_what_is_left(store):
-    loader = hl.Loader(store, BOTH, 500)
-    list(islice(loader, 2))
-    loader.load_state_dict(loader.state_dict())
-    iterator = hl.JaxIterator(loader)
-    assert len(iterator) == len(list(iterator)) == 3
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_state_loaded_before_the_first_step_gives_what_is_left(store, wrapped):
+    loader, saved = (hl.Loader(store, BOTH, 500) for _ in range(2))
+    batches = iter(saved)
+    list(islice(batches, 2))
+    iterator = hl.JaxIterator(DataLoader(loader, batch_size=None) if wrapped else loader)
+    loader.load_state_dict(saved.state_dict())
+    iterator.reset()
+    assert len(iterator) == 3
+    assert [ids.tolist() for _, ids in iterator] == ids_of(batches)
+    assert len(iterator) == 3
     iterator.reset()
     assert len(iterator) == 5
+
+
+def test_set_epoch_chooses_the_epoch_and_a_state_follows_reset(store):
+    loader, reference = (hl.Loader(store, BOTH, 500) for _ in range(2))
+    iterator = hl.JaxIterator(loader)
+    for epoch in (0, 1, 7):
+        loader.set_epoch(epoch)
+        reference.set_epoch(epoch)
+        assert [next(iterator)[1].tolist() for _ in range(len(iterator))] == ids_of(reference)
+        iterator.reset()
+        assert loader.state_dict() == reference.state_dict()
 
 
 def test_values_that_narrowing_would_change_are_errors():

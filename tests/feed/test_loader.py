@@ -104,6 +104,19 @@ def test_several_stores_of_different_dtypes_read_as_one(store, order, tmp_path):
     assert all(torch.equal(batch["x"], expected[batch["token"]]) for batch in batches)
 
 
+def test_each_of_several_stores_may_bring_its_own_split(store, tmp_path):
+    both = [stores.write(tmp_path, 300, first=2003, width=1024), store]
+    splits = [one.split(0.3)[1] for one in both]
+    expected = [
+        one["token"].gather(rows.take(np.arange(len(rows))))
+        for one, rows in zip(both, splits, strict=True)
+    ]
+    (found,) = hl.Loader(both, "token", shuffle=False, subset=splits)
+    assert torch.equal(found, torch.cat(expected))
+    with pytest.raises(InputError, match="1 subsets for 2 store"):
+        hl.Loader(both, "token", subset=splits[:1])
+
+
 def test_stores_that_do_not_fit_together_are_refused(store, tmp_path):
     with pytest.raises(InputError, match=r"shapes \(1024,\) and \(8,\)"):
         hl.Loader([store, stores.write(tmp_path / "narrow", 5)], "x")
@@ -156,14 +169,19 @@ def test_rows_in_whole_memory_are_decoded_and_shaped_by_their_store(tmp_path, dt
     assert next(iter(hl.Loader(whole, batch_size=7))).shape == (7, whole.shape[1])
     with pytest.raises(InputError, match="to_whole_memory"):
         hl.Loader(store, "token", memory=whole)
+    with pytest.raises(InputError, match=r"float64.*int64"):  # the same bytes per row
+        hl.Loader(store, "token", memory=store["token"][:].double())
 
 
 def test_the_order_is_chosen_by_size_and_alike_on_all_ranks(store, monkeypatch):
     assert hl.Loader(store, "x", 10).order == "exact"
     assert hl.Loader(store, "x", 10, memory_budget=2e6).order == "blocked"
     assert hl.Loader(store, "x", 10, memory_budget=2e6, subset=range(100)).order == "exact"
-    monkeypatch.setattr(budget, "available_memory", lambda: 1_000_000)
+    monkeypatch.setattr(budget, "available_memory", lambda: 16_000_000)
+    monkeypatch.setattr(budget, "DEFAULT_BUDGET", 5_000_000)
     assert hl.Loader(store, "x", 10).order == "blocked"
+    with pytest.raises(InputError, match=r"batches of 500 needs .* 16(.0)? MB is free"):
+        hl.Loader(store, "x", 500)
     assert hl.Loader(store, "x", 10, rank=1, world_size=2).order == "exact"
 
 
@@ -266,6 +284,8 @@ def test_bad_states_are_refused(store, tmp_path):
         ({"dtype": torch.int8}, "float16"),
         ({"columns": "y"}, "no column 'y'"),
         ({"columns": []}, "empty"),
+        ({"columns": 256}, "batch_size="),
+        ({"memory": "shared"}, "No tensor was given for the column 'x'"),
         ({"memory_budget": 1000}, r"memory_budget=\d"),
         ({"device": "abacus"}, "not a device"),
         ({"store": 3}, "cannot read this int"),

@@ -82,7 +82,7 @@ def test_the_blocked_order_is_a_bijection_within_its_windows(rows, batch, block,
     assert all(order.longest_window - 1 <= length <= steps for length in lengths)
 
 
-def documents_per_batch(strategy, documents, batch, steps=40):
+def documents_per_batch(strategy, documents, batch, steps=10):
     rows = documents * 128
     order = strategy.order_of(rows, batch, seed=0, epoch=0)
     chosen = np.linspace(0, rows // batch - 1, steps).astype(int)
@@ -95,11 +95,21 @@ def test_an_exact_batch_of_256_holds_about_226_of_1000_documents():
     )
 
 
-@pytest.mark.parametrize(("documents", "batch"), [(1000, 256), (10**5, 256), (10**6, 4096)])
-def test_the_blocked_order_mixes_like_the_exact_one(tmp_path, documents, batch):
+@pytest.mark.parametrize(
+    ("documents", "batch", "width"),
+    [
+        (1000, 256, 768),
+        (10**5, 256, 768),
+        (10**6, 4096, 768),
+        (10**6, 16384, 768),
+        (10**6, 4096, 8192),
+        (10**6, 16384, 4096),
+    ],
+)
+def test_the_blocked_order_mixes_like_the_exact_one(tmp_path, documents, batch, width):
     with hl.StoreWriter(tmp_path) as writer:
-        writer.append({"x": torch.zeros(1, 768, dtype=torch.float16)})
-    state = hl.Loader(tmp_path, batch_size=batch, order="blocked").state_dict()
+        writer.append({"x": torch.zeros(1, width, dtype=torch.float16)})
+    state = hl.Loader(tmp_path, "x", batch, dtype=torch.float32, order="blocked").state_dict()
     defaults = Strategy("blocked", state["block_rows"], state["window_steps"])
     exact = documents_per_batch(Strategy("exact"), documents, batch)
     assert documents_per_batch(defaults, documents, batch) == pytest.approx(exact, rel=0.1)

@@ -3,6 +3,8 @@
 import gc
 import os
 import re
+import subprocess
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +45,16 @@ def test_no_thread_or_file_outlives_a_loop(store, order):
     assert resources() == before
 
 
+def test_python_exits_quietly_in_the_middle_of_an_epoch(store):
+    program = (
+        "import sys, torch, hookline as hl\n"
+        "torch.kept = [iter(hl.Loader(sys.argv[1], 'x', 9, order=o)) for o in ('exact', 'blocked')]"
+        "\nfor batches in torch.kept: next(batches)"
+    )
+    ended = subprocess.run([sys.executable, "-c", program, store.path], capture_output=True)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+
+
 def test_a_view_of_a_batch_is_never_overwritten(store, order):
     loader = hl.Loader(store, ["x", "token"], 50, **order)
     kept = [(b["x"][:2].numpy(), b["token"][:2]) for n, b in enumerate(loader) if n % 5 == 0]
@@ -68,9 +80,10 @@ def test_a_read_error_reaches_the_consumer_with_the_shards_name(tmp_path, order,
 
 
 @pytest.mark.parametrize("cut", [1, 100_000])
-def test_a_large_gather_notices_a_shard_cut_since_it_was_mapped(tmp_path, cut):
-    store = stores.write(tmp_path, 1000, width=1000, shard_rows=250)
-    loader, shard = hl.Loader(store, "x", 500), store["x"].files[2]
+@pytest.mark.parametrize(("batch", "shard_rows"), [(500, 250), (500, 50), (100, 50)])
+def test_a_gather_notices_a_shard_cut_since_it_was_mapped(tmp_path, cut, batch, shard_rows):
+    store = stores.write(tmp_path, 1000, width=1000, shard_rows=shard_rows)
+    loader, shard = hl.Loader(store, "x", batch), store["x"].files[2]
     list(loader)
     os.truncate(shard, shard.stat().st_size - cut)
     with pytest.raises(DamagedFileError, match=shard.name):

@@ -5,6 +5,7 @@ import math
 from hookline._console import format_bytes
 from hookline.errors import InputError
 from hookline.feed.order import Strategy
+from hookline.feed.schedule import Schedule
 from hookline.feed.table import Table
 from hookline.feed.threads import BATCHES_AHEAD
 from hookline.memory import available_memory
@@ -26,7 +27,9 @@ def exact_limit(budget: int | None, world_size: int, comm: Communicator | None) 
     return available_memory() // 2 if world_size == 1 else _EXACT_ON_ANY_MACHINE
 
 
-def choose_strategy(table: Table, order: str, limit: int, budget: int, batch: int) -> Strategy:
+def choose_strategy(
+    table: Table, order: str, limit: int, budget: int | None, batch: int
+) -> Strategy:
     """`batch` is the number of rows per step that `budget` has to serve."""
     if order == "auto":
         fits = table.is_resident or len(table.rows) * _row_bytes(table) <= limit
@@ -36,24 +39,40 @@ def choose_strategy(table: Table, order: str, limit: int, budget: int, batch: in
     if table.is_resident:
         raise InputError("The blocked order is for rows on disk. For a tensor, drop order=.")
     per_step, besides = _costs(table, batch)
+    smallest, largest = (_rows_in(table, size) for size in (_SMALLEST_BLOCK, _LARGEST_BLOCK))
     # A fifth is left for the readers' scratch space and the allocator's slack.
-    steps = (budget * 4 // 5 - besides) // per_step
-    if steps < 1:
+    steps = ((budget or DEFAULT_BUDGET) * 4 // 5 - besides) // per_step
+    # A block with fewer rows than the window has steps seldom gives one batch two of them.
+    if budget is None:
+        steps = max(steps, math.ceil(smallest * 3 / 2))
+    elif steps < 1:
         needed = math.ceil((besides + per_step) * 5 / 4)
         raise InputError(
             f"A memory budget of {format_bytes(budget)} cannot hold batches of {batch:,} of these "
             f"rows. Give memory_budget={needed:_} (far more, to mix well), or smaller batches."
         )
-    # A block with fewer rows than the window has steps seldom gives one batch two of them.
-    smallest, largest = (_rows_in(table, size) for size in (_SMALLEST_BLOCK, _LARGEST_BLOCK))
     return Strategy("blocked", min(max(smallest, steps * 2 // 3), largest), steps)
 
 
-def memory_needed(table: Table, strategy: Strategy, batch: int) -> int:
-    if strategy.order != "blocked":
-        return len(table.rows) * _row_bytes(table) if strategy.order == "exact" else 0
-    per_step, besides = _costs(table, batch)
-    return min(strategy.window_steps, len(table.rows) // max(batch, 1)) * per_step + besides
+def memory_needed(table: Table, strategy: Strategy, schedule: Schedule) -> int:
+    """What this rank holds. Rows that are in memory already cost nothing."""
+    if table.is_resident or strategy.order == "sequential":
+        return 0
+    if strategy.order == "exact":
+        return schedule.rows * _row_bytes(table)
+    per_step, besides = _costs(table, min(len(schedule.slots), schedule.rows))
+    return min(strategy.window_steps, schedule.full_steps) * per_step + besides
+
+
+def check_window_fits(table: Table, strategy: Strategy, schedule: Schedule) -> None:
+    """The default window goes by the batch, not the machine, and the kernel would just kill us."""
+    needed = memory_needed(table, strategy, schedule)
+    if strategy.order == "blocked" and needed > (free := available_memory()):
+        raise InputError(
+            f"Shuffling these rows from the disk in batches of {len(schedule.slots):,} needs "
+            f"{format_bytes(needed)} of memory, and {format_bytes(free)} is free. "
+            "Use smaller batches, or give the Loader a memory_budget."
+        )
 
 
 def _row_bytes(table: Table) -> int:

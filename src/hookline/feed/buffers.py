@@ -37,5 +37,5 @@ class Buffers:
         start = -block.ctypes.data % _ALIGNMENT
         # The tensor's storage keeps `lease` alive for every view, NumPy array and JAX array of it.
         lease = block[start : start + size]
-        weakref.finalize(lease, free.append, block)
+        weakref.finalize(lease, free.append, block).atexit = False
         return torch.from_numpy(lease).view(dtype).view(shape)

@@ -80,18 +80,26 @@ class ResidentColumn:
     def __init__(
         self,
         name: str,
-        tensor: torch.Tensor | WholeMemoryTensor,
+        tensor: object,
         dtype: torch.dtype | None,
         stored: Column | None = None,
     ) -> None:
+        if not isinstance(tensor, torch.Tensor | WholeMemoryTensor):
+            raise InputError(
+                f"No tensor was given for the column {name!r}. Give a torch.Tensor or a "
+                "WholeMemoryTensor for it, or a dict with one for each column."
+            )
         self._name, self._tensor, self._dtype, self._stored = name, tensor, dtype, stored
         if not tensor.dim():
             raise InputError(f"{name!r} is a scalar, and a Loader needs an axis of rows.")
         row_bytes = math.prod(tensor.shape[1:]) * tensor.dtype.itemsize
-        if stored is not None and (len(self), row_bytes) != (stored.shape[0], stored.row_bytes):
+        if stored is not None and (
+            (len(self), row_bytes) != (len(stored), stored.row_bytes)
+            or tensor.dtype not in (stored.dtype, torch.uint8)
+        ):
             raise InputError(
-                f"The tensor given for {name!r} has {len(self):,} rows of {row_bytes:,} bytes, and "
-                f"the store has {stored.shape[0]:,} of {stored.row_bytes:,}. "
+                f"The tensor given for {name!r} is {tensor.dtype} of shape {tuple(tensor.shape)}, "
+                f"and the store holds {stored.stored_dtype} of shape {tuple(stored.shape)}. "
                 f"Make it with store[{name!r}].to_whole_memory(...)."
             )
         self._row_bytes = row_bytes

@@ -46,10 +46,18 @@ class JaxIterator:
             "batch sizes", map(self._batch_size, range(self.num_devices))
         )
 
+    @property
+    def iterator_length(self) -> int | None:
+        """The steps of this epoch, if the pipelines have a length."""
+        if self._begun:
+            return self._steps
+        steps: int | None = _common("lengths", map(_steps_ahead, self.pipelines))
+        return steps
+
     def __len__(self) -> int:
-        if self.iterator_length is None:
+        if (steps := self.iterator_length) is None:
             raise TypeError("A JaxIterator has no length when its pipelines have none.")
-        return self.iterator_length
+        return steps
 
     def __iter__(self) -> Self:
         return self
@@ -61,8 +69,11 @@ class JaxIterator:
         return self.__next__()
 
     def reset(self) -> None:
-        """Start the pipelines' next epoch, whether or not this one has ended."""
+        """Start the pipelines' next epoch, unless this one has not given a step yet."""
         self._start_epoch()
+        for pipeline in self.pipelines:
+            if isinstance(pipeline, Loader):  # so that a state saved now is in the new epoch
+                pipeline.set_epoch(pipeline._upcoming()[0])
 
     def place_output_with_device_put(self, individual_outputs: Sequence[Any]) -> Any:
         """One output of each pipeline, as (P, B, ...) with a slice per device."""
@@ -77,16 +88,21 @@ class JaxIterator:
         return jax_arrays.shard([_frozen(part) for part in individual_outputs], sharding)
 
     def _start_epoch(self) -> None:
-        self._iterators: list[Iterator[Any]] = []  # ends the old threads before new ones start
-        self._iterators = [iter(pipeline) for pipeline in self.pipelines]
-        self._failed = False
-        self.iterator_length: int | None = _common("lengths", map(_steps_left, self.pipelines))
+        self._iterators: dict[int, Iterator[Any]] = {}
+        self._begun = self._failed = False
+        self._steps: int | None = None
+
+    def _iterator(self, number: int) -> Iterator[Any]:
+        """Made on first use: until then, `set_epoch` and `load_state_dict` say where it starts."""
+        if number not in self._iterators:
+            self._iterators[number] = iter(self.pipelines[number])
+        return self._iterators[number]
 
     def _batch_size(self, number: int) -> int:
-        size = getattr(self.pipelines[number], "batch_size", None)
+        size = getattr(_source(self.pipelines[number]), "batch_size", None)
         if isinstance(size, int):
             return size
-        first = next(self._iterators[number], _END)
+        first = next(self._iterator(number), _END)
         if first is _END:
             return 0
         # Copied now, since the next pipeline may write to the same buffer.
@@ -97,6 +113,7 @@ class JaxIterator:
     def _advance(self) -> list[Any]:
         if self._failed:  # a generator that has raised would look like the end of the data
             raise StateError("This epoch ended with an error. Call reset() to start the next one.")
+        self._steps, self._begun = self.iterator_length, True
         self._failed = True
         steps = self._next_outputs()
         arrays = [self._place(parts, n) for n, parts in enumerate(zip(*steps, strict=True))]
@@ -108,7 +125,9 @@ class JaxIterator:
     def _next_outputs(self) -> list[list[Host]]:
         """The outputs of each pipeline, or nothing once all have ended."""
         steps = []
-        for pipeline, iterator in zip(self.pipelines, self._iterators, strict=True):
+        # All before the first read, so that an error leaves none of them an epoch behind.
+        iterators = [self._iterator(number) for number in range(self.num_devices)]
+        for pipeline, iterator in zip(self.pipelines, iterators, strict=True):
             if (batch := next(iterator, _END)) is not _END:
                 # Only a Loader promises never to write to a batch again.
                 steps.append(_outputs(batch, copy=not isinstance(pipeline, Loader)))
@@ -130,10 +149,8 @@ class JaxIterator:
         return steps
 
     def _place(self, parts: Sequence[Host], output: int) -> Any:
-        if isinstance(self.sharding, Sequence):
-            return self.place_output_with_sharding(parts, output)
         if self.sharding is not None:
-            return self.place_output_with_sharding(parts)
+            return self.place_output_with_sharding(parts, output)
         if len(parts) > 1:
             return self.place_output_with_device_put(parts)
         return jax_arrays.import_jax().device_put(parts[0])
@@ -203,14 +220,19 @@ def _listed(pipelines: Any) -> list[Any]:
                 f"A {type(pipeline).__name__} cannot be a pipeline, which must give its batches "
                 "again for each epoch. Use a Loader, a DataLoader or a list of batches."
             )
-    if len({id(p) for p in listed if isinstance(p, Loader)}) < sum(
-        isinstance(p, Loader) for p in listed
-    ):
+    loaders = [source for source in map(_source, listed) if isinstance(source, Loader)]
+    if len(set(loaders)) < len(loaders):
         raise InputError(
             "The same Loader was given for two devices. Build one for each, with rank= and "
             "world_size=."
         )
     return listed
+
+
+def _source(pipeline: Any) -> Any:
+    """The Loader whose batches a DataLoader hands on; otherwise the pipeline itself."""
+    hands_on = isinstance(pipeline, DataLoader) and pipeline.batch_sampler is None
+    return pipeline.dataset if hands_on and isinstance(pipeline.dataset, Loader) else pipeline
 
 
 def _is_batch(value: Any) -> bool:
@@ -235,10 +257,8 @@ def _count_devices(pipelines: int, sharding: Any) -> int:
 
 
 def _policy(pipeline: Any) -> LastBatchPolicy:
-    if isinstance(pipeline, Loader):
-        return pipeline.last_batch_policy
-    if isinstance(pipeline, DataLoader) and isinstance(pipeline.dataset, Loader):
-        return pipeline.dataset.last_batch_policy
+    if isinstance(source := _source(pipeline), Loader):
+        return source.last_batch_policy
     dropping = getattr(pipeline, "drop_last", False)
     return LastBatchPolicy.DROP if dropping else LastBatchPolicy.PARTIAL
 
@@ -249,7 +269,7 @@ def _ends_short(pipeline: Any) -> bool:
         return False
     if isinstance(pipeline, DataLoader) and pipeline.batch_size:
         return (_length(pipeline.sampler) or 0) % pipeline.batch_size > 0
-    return isinstance(pipeline, Loader)
+    return isinstance(_source(pipeline), Loader)
 
 
 def _length(pipeline: Any) -> int | None:
@@ -259,9 +279,9 @@ def _length(pipeline: Any) -> int | None:
         return None
 
 
-def _steps_left(pipeline: Any) -> int | None:
-    if isinstance(pipeline, Loader):  # which may be resuming
-        return len(pipeline) - pipeline.state_dict()["step"]
+def _steps_ahead(pipeline: Any) -> int | None:
+    if isinstance(source := _source(pipeline), Loader):  # which may be resuming
+        return len(source) - source._upcoming()[1]
     return _length(pipeline)
 
 

@@ -15,7 +15,7 @@ from hookline.errors import HooklineWarning, InputError, StateError
 from hookline.feed import budget, reading
 from hookline.feed.order import BlockedOrder, Strategy
 from hookline.feed.schedule import LastBatchPolicy, Schedule
-from hookline.feed.state import NextPass, State, read_state
+from hookline.feed.state import NextPass, State, check_alike, read_state
 from hookline.feed.table import Data, Names, Resident, Table
 from hookline.parallel import Communicator, choose_device
 
@@ -42,7 +42,8 @@ class Loader(IterableDataset[Any]):
         last_batch_policy: "partial", "fill" (wrap round to the epoch's first rows) or "drop".
         global_batch_size: Rows per step over all ranks, in place of `batch_size`. The global
             batches and the state are then the same at any number of ranks.
-        subset: The rows to use: a part of `store.split()`, a mask, indices or a range.
+        subset: The rows to use: a part of `store.split()`, a mask, indices or a range. For
+            several stores, also a list with a part of each one's split.
         order: "exact" is a full shuffle, for rows that fit in memory. "blocked" shuffles blocks of
             rows and then a window of them. "auto" goes by size.
         memory_budget: Bytes that this loader may hold; rows beyond it get the blocked order.
@@ -98,10 +99,16 @@ class Loader(IterableDataset[Any]):
         self._strategy = Strategy("sequential")
         if shuffle:
             limit = budget.exact_limit(self._budget, world_size, comm)
-            allowed = budget.DEFAULT_BUDGET if self._budget is None else self._budget
-            self._strategy = budget.choose_strategy(self._table, order, limit, allowed, budgeted)
+            self._strategy = budget.choose_strategy(
+                self._table, order, limit, self._budget, budgeted
+            )
         self._next_pass = NextPass()
         self._move_to(0, 0)
+        together = comm or Communicator.alone()
+        check_alike(together.all_gather_object(self._state()))
+        with together.agree():
+            if self._budget is None:
+                budget.check_window_fits(self._table, self._strategy, self._schedule)
 
     @property
     def batch_size(self) -> int:
@@ -120,7 +127,7 @@ class Loader(IterableDataset[Any]):
     @property
     def epoch(self) -> int:
         """The epoch under way, or the next one once a loop has run to its end."""
-        return self._next_pass.get()[0] if self._workers_moved_on() else self._progress.epoch
+        return self._upcoming()[0] if self._workers_moved_on() else self._progress.epoch
 
     def __len__(self) -> int:
         """Batches in a whole epoch; the same on every rank."""
@@ -134,7 +141,7 @@ class Loader(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next `for` run `epoch`. If a loaded state is within it, that place is kept."""
-        upcoming, step = self._next_pass.get()
+        upcoming, step = self._upcoming()
         self._move_to(_integer("epoch", epoch, 0), step if epoch == upcoming else 0)
 
     def state_dict(self) -> dict[str, Any]:
@@ -156,17 +163,20 @@ class Loader(IterableDataset[Any]):
                 "Give load_state_dict what Loader.state_dict returned."
             )
         strategy = Strategy(saved.order, saved.block_rows, saved.window_steps)
-        if self._budget is not None and not self._table.is_resident:
-            needed = budget.memory_needed(self._table, strategy, self.batch_size)
-            if needed > self._budget:
-                warnings.warn(
-                    f"The saved {saved.order} order is kept, and it needs {format_bytes(needed)}: "
-                    f"more than the memory budget of {format_bytes(self._budget)}.",
-                    HooklineWarning,
-                    stacklevel=2,
-                )
+        needed = budget.memory_needed(self._table, strategy, self._schedule)
+        if self._budget is not None and needed > self._budget:
+            warnings.warn(
+                f"The saved {saved.order} order is kept, and it needs {format_bytes(needed)}: "
+                f"more than the memory budget of {format_bytes(self._budget)}.",
+                HooklineWarning,
+                stacklevel=2,
+            )
         self._strategy = strategy
         self._move_to(saved.epoch, saved.step)
+
+    def _upcoming(self) -> tuple[int, int]:
+        """The epoch and step at which the next `for` starts."""
+        return self._next_pass.get()
 
     def _state(self) -> State:
         return State(
@@ -187,7 +197,7 @@ class Loader(IterableDataset[Any]):
         self._progress = _Progress(epoch, step, upcoming=(epoch, step))
 
     def _workers_moved_on(self) -> bool:
-        return get_worker_info() is not None or self._next_pass.get() != self._progress.upcoming
+        return get_worker_info() is not None or self._upcoming() != self._progress.upcoming
 
     def __iter__(self) -> Generator[Any, None, None]:
         info = get_worker_info()

@@ -1,7 +1,7 @@
 """Where a loader stands: saved to resume, and shared with DataLoader's worker processes."""
 
 import mmap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Literal
 
@@ -64,14 +64,10 @@ def read_state(fields: Mapping[str, Any], ours: State, *, same_order: bool) -> S
         saved = State.model_validate(dict(fields))
     except pydantic.ValidationError as error:
         raise InputError(f"The loader state is damaged ({summarise(error)}). {remedy}") from error
-    pairs = {
-        name: (getattr(saved, name), getattr(ours, name))
-        for name in _MUST_MATCH + (("order",) if same_order else ())
-    }
+    names = _MUST_MATCH + (("order",) if same_order else ())
     changes = [
         f"{name} was {then!r} and is now {now!r}"
-        for name, (then, now) in pairs.items()
-        if then != now and None not in (then, now)
+        for name, then, now in _differences(saved, ours, names)
     ]
     if changes:
         raise InputError(
@@ -79,6 +75,21 @@ def read_state(fields: Mapping[str, Any], ours: State, *, same_order: bool) -> S
             "Build the Loader as it was when the state was saved, or start without the state."
         )
     return saved
+
+
+def check_alike(states: Sequence[State]) -> None:
+    """Ranks that disagree on the order would repeat some rows and lose others."""
+    for rank, state in enumerate(states):
+        for name, first, other in _differences(states[0], state, State.model_fields):
+            raise InputError(
+                f"The Loader's {name} is {first!r} on rank 0 and {other!r} on rank {rank}. Build "
+                "it alike on all ranks: each then takes its own slice of every batch."
+            )
+
+
+def _differences(one: State, other: State, names: Iterable[str]) -> list[tuple[str, Any, Any]]:
+    values = [(name, getattr(one, name), getattr(other, name)) for name in names]
+    return [(name, a, b) for name, a, b in values if a != b and None not in (a, b)]
 
 
 class NextPass:

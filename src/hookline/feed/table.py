@@ -1,7 +1,7 @@
 """Whatever a Loader was given, checked and seen as aligned columns over one run of rows."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,11 @@ class Table:
     ) -> None:
         if dtype is not None and dtype not in _FLOATS:
             raise InputError(f"dtype is {dtype!r}. Give one of {_FLOATS}, or None.")
+        if not isinstance(names, Collection | None):
+            raise InputError(
+                f"columns is {names!r}. Give a name or a list of names, and the size of a batch "
+                "as batch_size=."
+            )
         if names is not None and not isinstance(names, str) and not len(names):
             raise InputError("The list of columns is empty. Name at least one.")
         self.columns: Mapping[str, StoredColumn | ResidentColumn]
@@ -47,6 +52,8 @@ class Table:
             self.fingerprint = json_checksum([store.fingerprint for store in stores])
             wanted = _listed(stores[0].choose_site(None) if names is None else names)
             self.columns = {name: _stored_column(stores, name, dtype) for name in wanted}
+            if isinstance(subset, list) and any(isinstance(part, Rows) for part in subset):
+                subset = _end_to_end(subset, stores)
             if memory is not None:
                 self.columns = {**self.columns, **_loaded_columns(stores, wanted, memory, dtype)}
         total = len(next(iter(self.columns.values())))
@@ -83,6 +90,19 @@ def _open(data: Store | PathLike | Sequence[Store | PathLike]) -> list[Store]:
     return [as_store(one) for one in given]
 
 
+def _end_to_end(subsets: list[Any], stores: list[Store]) -> Rows:
+    if len(subsets) != len(stores):
+        raise InputError(
+            f"There are {len(subsets)} subsets for {len(stores)} store(s). Give one for each."
+        )
+    parts = [Rows.of(subset, len(store)) for subset, store in zip(subsets, stores, strict=True)]
+    placed = list(zip(parts, np.cumsum([0, *map(len, stores[:-1])]), strict=True))
+    return Rows(
+        np.concatenate([part.starts + first for part, first in placed]),
+        np.concatenate([part.stops + first for part, first in placed]),
+    )
+
+
 def _stored_column(stores: list[Store], name: str, dtype: torch.dtype | None) -> StoredColumn:
     parts = [store[name] for store in stores]
     first = parts[0]
@@ -112,13 +132,7 @@ def _resident_columns(
     if not isinstance(data, Mapping):
         data = {"data" if names is None else _listed(names)[0]: data}
     wanted = list(data) if names is None else _listed(names)
-    for name in wanted:
-        if not isinstance(data.get(name), Resident):
-            raise InputError(
-                f"No tensor was given for the column {name!r}. "
-                "Give a dict with a torch.Tensor or a WholeMemoryTensor for each column."
-            )
-    columns = {name: ResidentColumn(name, data[name], dtype) for name in wanted}
+    columns = {name: ResidentColumn(name, data.get(name), dtype) for name in wanted}
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) != 1:
         raise InputError(f"The tensors have {lengths} rows. Give one or more, of equal length.")

@@ -1,6 +1,7 @@
 """Background threads that work ahead of the consumer and end with its loop."""
 
 import ctypes
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -32,12 +33,14 @@ def _run_operators_serially() -> None:
 @contextmanager
 def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
     pool = ThreadPoolExecutor(threads, _NAME, initializer=_run_operators_serially)
+    exiting = sys.is_finalizing  # by then Python has joined the threads and is emptying modules
     try:
         yield pool
     finally:
-        # The garbage collector may close a dropped loop from one of that loop's own threads.
-        from_inside = threading.current_thread().name.startswith(_NAME)
-        pool.shutdown(wait=not from_inside, cancel_futures=True)
+        if not exiting():
+            # The garbage collector may close a dropped loop from one of that loop's own threads.
+            from_inside = threading.current_thread().name.startswith(_NAME)
+            pool.shutdown(wait=not from_inside, cancel_futures=True)
 
 
 def batch_threads() -> int:

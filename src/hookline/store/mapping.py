@@ -4,7 +4,6 @@ import ctypes
 import math
 import mmap
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -23,6 +22,7 @@ MOST_MAPPED_SHARDS = 4096
 _MAP_FIXED = 0x10
 _HUGE_PAGE = 2 << 20
 _GUARDED_BYTES = 1 << 20
+_FEW_SHARDS = 16
 _MOST_VECTORS = 1024
 # Rows this close are read in one call with what lies between them, up to a bounded length.
 _GAP_BYTES = 32 << 10
@@ -60,9 +60,8 @@ class ShardFiles:
         alignment = math.lcm(_HUGE_PAGE if huge else mmap.PAGESIZE, row_bytes) // row_bytes
         self._slots = np.cumsum([0, *(-(-np.diff(starts) // alignment) * alignment)])
         self._shifts = self._slots - starts
-        self._flat: torch.Tensor | None = None
+        self._reserved: list[torch.Tensor] = []
         self._mapped = [False] * len(files)
-        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardFiles, (self.files, self._starts, self._row_bytes)
@@ -114,16 +113,16 @@ class ShardFiles:
         flat, rows = self._map(touched.tolist()), indices + self._shifts[shards]
         # Touching a mapped file that has since been cut short kills the process. The kernel's copy
         # is safe from that, but slower, so a large gather relies on a check just before it.
-        if out.nbytes <= _GUARDED_BYTES and _copy_in_kernel(flat, rows, out):
-            return self._check_sizes(touched)
+        copied = out.nbytes <= _GUARDED_BYTES and _copy_in_kernel(flat, rows, out)
         # One call shows that each shard's last page is there. A cut within that page reads as
-        # zeros, so only the shards with a chosen row in it need a `stat`.
+        # zeros, so of many shards only those with a chosen row in it need a `stat`.
         ends = (self._starts[touched + 1] + self._shifts[touched]) * self._row_bytes - 1
-        if _copy_in_kernel(flat.view(-1, 1), ends, out.new_empty(len(ends))):
+        many = len(touched) > _FEW_SHARDS
+        if many and _copy_in_kernel(flat.view(-1, 1), ends, out.new_empty(len(ends))):
             rows_in_a_page = mmap.PAGESIZE // self._row_bytes + 1
             touched = shards[self._starts[shards + 1] - indices <= rows_in_a_page]
         self._check_sizes(touched)
-        return _select(flat, rows, out)
+        return None if copied else _select(flat, rows, out)
 
     def _shards_of(self, indices: np.ndarray) -> np.ndarray:
         """Guess as if shards had one size, since a search mispredicts at every step."""
@@ -133,13 +132,15 @@ class ShardFiles:
         return shards
 
     def _map(self, shards: list[int]) -> torch.Tensor:
-        with self._lock:
-            if self._flat is None:
-                self._flat = _reserve(int(self._slots[-1]), self._row_bytes)
-            for shard in shards:
-                if not self._mapped[shard]:
-                    self._map_shard(self._flat, shard)
-            return self._flat
+        # No lock, which a forked worker could inherit held. Racing threads all take the first
+        # range, and mapping a shard again changes nothing.
+        if not self._reserved:
+            self._reserved.append(_reserve(int(self._slots[-1]), self._row_bytes))
+        flat = self._reserved[0]
+        for shard in shards:
+            if not self._mapped[shard]:
+                self._map_shard(flat, shard)
+        return flat
 
     def _check_sizes(self, shards: np.ndarray) -> None:
         for shard in sorted(set(shards.tolist())):
