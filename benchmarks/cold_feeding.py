@@ -1,11 +1,11 @@
 """Blocked shuffle from a cold cache.
 
-One epoch over 8.7 GB of distilgpt2 rows (768 wide, fp16, 256 shards) in batches of 4,096, with the
-default memory budget, which is a quarter of that, and with a tight one, which forces the smallest
-blocks. The shards are dropped from the page cache before every pass. The disk's sequential rate is
-that of reading the same files in order, 1 MiB at a time. Memory is the rise in the peak resident
-size of a fresh process, mapped files included. Mixing counts the different documents in a batch,
-for 10⁹ rows in documents of 128, with the default budget.
+One epoch over distilgpt2 rows (768 wide, fp16, shards of 34 MB) in batches of 4,096, on a store
+four times the memory budget: 8.7 GB for the default budget, and 3.2 GB of it for a tight one, which
+forces the smallest blocks. The shards are dropped from the page cache before each of three passes.
+The disk's sequential rate is that of reading the same files in order, 1 MiB at a time. Memory is
+the rise in the peak resident size of a fresh process, mapped files included. Mixing counts the
+different documents in a batch, for 10⁹ rows in documents of 128, with the default budget.
 """
 
 import multiprocessing
@@ -54,22 +54,25 @@ def _peak_resident() -> int:
 
 def _measure(path: Path, budget: int, rounds: int) -> list[Figure]:
     column = hl.open_store(path)["x"]
-    loader = hl.Loader(path, "x", BATCH, memory_budget=budget)
-    contenders = {"disk": lambda: _read_in_order(column.files), "loader": lambda: drain(loader)}
+    shards = int(np.searchsorted(column.starts * column.row_bytes, 4 * budget))
+    files, rows = column.files[:shards], int(column.starts[shards])
+    size = rows * column.row_bytes
+    loader = hl.Loader(path, "x", BATCH, subset=range(rows), memory_budget=budget)
+    contenders = {"disk": lambda: _read_in_order(files), "loader": lambda: drain(loader)}
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     resident = psutil.Process().memory_info().rss
     blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
     for _ in range(rounds):
         for name, work in contenders.items():
-            _drop_from_cache(column.files)
+            _drop_from_cache(files)
             started = time.perf_counter()
             work()
-            rates[name].append(column.nbytes / 1e6 / (time.perf_counter() - started))
+            rates[name].append(size / 1e6 / (time.perf_counter() - started))
     used = _peak_resident() - resident
     from_disk = (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks) * 512
     disk, ours = (statistics.median(rates[name]) for name in contenders)
     case = f"Budget of {budget / 1e9:.1f} GB"
-    cold = from_disk / (2 * rounds * column.nbytes)
+    cold = from_disk / (2 * rounds * size)
     return [
         Figure(f"{case}: sequential read", disk, "MB/s"),
         Figure(f"{case}: Loader, {loader.order} order", ours, "MB/s"),

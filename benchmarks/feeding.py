@@ -5,7 +5,7 @@ The bare `index_select`, NumPy and the three array libraries read the same rows 
 from uncompressed chunks of 64 rows) with indices made beforehand; HDF5 needs them sorted. SAELens
 reads 65,536 rows from its own fp32 cache through its default mixing buffer, which is not a full
 shuffle. The last rows show that a first batch costs per shard, not per row: a store is opened and
-one batch taken, at this size and at ten times it.
+one batch taken, at this size and with ten times the rows in as many shards.
 """
 
 import tempfile
@@ -33,11 +33,11 @@ SLOW_BATCHES = 3  # the slow peers read this many batches a round, not an epoch
 
 def write_store(folder: Path, rows: int, shards: int) -> hl.Store:
     """Real activations, repeated as often as `rows` needs."""
-    source = hl.open_store(harness.activations())[SITE]
+    source = hl.open_store(harness.activations())[SITE][:]
     size = rows // shards
     with hl.StoreWriter(folder, "fp16", shard_rows=size) as writer:
         for start in range(0, rows, size):
-            writer.append({"x": source.gather(np.arange(start, start + size) % len(source))})
+            writer.append({"x": source[torch.arange(start, start + size) % len(source)]})
     return hl.open_store(folder)
 
 
@@ -181,5 +181,5 @@ def run() -> list[Figure]:
         folder = Path(name)
         store = write_store(folder / "store", ROWS, SHARDS)
         figures = _throughput(store, folder) + _opening(store)
-        figures += _opening(write_store(folder / "large", 10 * ROWS, 10 * SHARDS))
+        figures += _opening(write_store(folder / "large", 10 * ROWS, SHARDS))
     return figures + _order_alone(Strategy("exact")) + _order_alone(Strategy("blocked", 43, 128))
