@@ -211,6 +211,20 @@ def test_a_sweep_reads_the_store_once_and_equals_separate_runs(store, tmp_path, 
         hl.train_saes(store, {"../up": ("x", None)}, out=tmp_path)
 
 
+def test_a_sweep_takes_lone_values_and_globs(store):
+    plans = hl.plan_sweep(store, "s*ed", "batchtopk", 48, 2)
+    assert sorted(plans) == ["scaled-batchtopk-48-k2", "shifted-batchtopk-48-k2"]
+    with pytest.raises(InputError, match="no column 'y"):
+        hl.plan_sweep(store, "y*")
+
+
+def test_a_batch_larger_than_the_store_is_the_whole_store(tmp_path):
+    store, config = planted.store(tmp_path, x=planted.rows(50)), planted.config("batchtopk")
+    planted.assert_same(
+        *(hl.train_sae(store, "x", config, rows=500, batch_size=n, holdout=0) for n in (50, 4096))
+    )
+
+
 def test_the_command_trains_one_autoencoder(store, tmp_path, cli):
     command = "train", store.path, "--site", "x", "--out", tmp_path, "--k", 3, "--rows", 20_000
     code, out, _ = cli(*command, "--architecture", "batchtopk", "--prefix", 16, "--json")

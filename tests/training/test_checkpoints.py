@@ -62,6 +62,16 @@ def test_a_run_resumes_bit_for_bit_and_is_then_skipped(store, stopped, unbroken)
     assert not (stopped / "checkpoints").exists()
 
 
+def test_a_finished_run_whose_autoencoder_was_replaced_or_lost_says_so(store, tmp_path):
+    train(store, tmp_path, rows=64)
+    hl.SparseAutoencoder(planted.config()).save(tmp_path, overwrite=True)
+    with pytest.raises(DamagedFileError, match="not the one trained there"):
+        train(store, tmp_path, rows=64)
+    (tmp_path / "sae.json").unlink()
+    with pytest.raises(DamagedFileError, match=r"is gone.*delete"):
+        train(store, tmp_path, rows=64)
+
+
 def test_checkpoints_go_by_time_unless_told_otherwise(store, tmp_path, monkeypatch):
     monkeypatch.setattr("hookline.training.run._SECONDS_BETWEEN_CHECKPOINTS", 0)
     with pytest.raises(KeyboardInterrupt):

@@ -3,43 +3,68 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from hookline._files import PathLike, write_atomically, writing
 from hookline.analysis.evaluation import Evaluation, evaluate
 from hookline.analysis.plots import line_plot
+from hookline.errors import InputError
 from hookline.sae import SparseAutoencoder
+from hookline.sae.applying import as_sae
 from hookline.store import Store, as_store
 
 PLOT, TABLE = "frontier.svg", "frontier.json"
+_FIGURES = ("fvu", "l0", "dead_fraction", "held_out")
 
 
 def compare_saes(
-    saes: Mapping[str, SparseAutoencoder], store: Store | PathLike, *, out: PathLike | None = None
+    saes: Mapping[str, SparseAutoencoder | PathLike],
+    store: Store | PathLike,
+    *,
+    out: PathLike | None = None,
 ) -> dict[str, Evaluation]:
-    """Each autoencoder's held-out figures. `out` gets them as frontier.json and frontier.svg."""
-    store = as_store(store)
-    results = {name: evaluate(sae, store, loss_tokens=0) for name, sae in saes.items()}
-    if out is not None:
-        folder = Path(out)
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-        table = [summary(name, saes[name], result) for name, result in results.items()]
+    """Each autoencoder's held-out figures.
+
+    `out` gets them as frontier.json and frontier.svg, which replace only an earlier comparison.
+    """
+    if not isinstance(saes, Mapping):
+        raise InputError('Give each SAE a name, as in {"small": sae, "large": "its/folder"}.')
+    store, loaded = as_store(store), {name: as_sae(sae) for name, sae in saes.items()}
+    folder = None if out is None else Path(out).expanduser()
+    if folder is not None:
+        _claim(folder)
+    results = {name: evaluate(sae, store, loss_tokens=0) for name, sae in loaded.items()}
+    if folder is not None:
+        table = [summary(name, loaded[name], result) for name, result in results.items()]
         write_atomically(folder / TABLE, json.dumps(table, indent=1).encode())
-        write_atomically(folder / PLOT, _plot(saes, results).encode())
+        write_atomically(folder / PLOT, _plot(loaded, results).encode())
     return results
+
+
+def _claim(folder: Path) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if all(figure in json.loads((folder / TABLE).read_bytes())[0] for figure in _FIGURES):
+            return
+    for path in (folder / TABLE, folder / PLOT):
+        if path.exists():
+            raise InputError(
+                f"{path} exists and is not from a comparison of SAEs, so it was left as it is. "
+                "Move it, or choose another folder."
+            )
 
 
 def summary(name: str, sae: SparseAutoencoder, result: Evaluation | None) -> dict[str, object]:
     """One line of the table."""
-    figures = ("fvu", "l0", "dead_fraction", "held_out")
     return {
         "name": name,
         "site": sae.provenance.site,
         "architecture": sae.config.architecture,
         "latents": sae.config.n_learned_features,
         "k": sae.config.k,
-        **{figure: getattr(result, figure, None) for figure in figures},
+        **{figure: getattr(result, figure, None) for figure in _FIGURES},
     }
 
 

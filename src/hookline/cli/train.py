@@ -8,38 +8,51 @@ import typer
 
 import hookline as hl
 from hookline._console import is_first_rank
-from hookline.cli._shared import Device, Json, Seed, StorePath, print_json, print_table, print_text
+from hookline.cli._shared import (
+    Device,
+    Json,
+    Seed,
+    StorePath,
+    print_json,
+    print_table,
+    print_text,
+    suited_count,
+)
 from hookline.errors import HooklineWarning, InputError
 
 if TYPE_CHECKING:
     from hookline.sae import SparseAutoencoder
 
-_SUITED = "[default: suited to the data]"
-
-
-def _count(text: str) -> Any:
-    return typer.Option(min=1, help=text, show_default=False)
-
 
 def train(
     store: StorePath,
     out: Annotated[Path, typer.Option(help="The SAE's folder, or with several their parent.")],
-    site: Annotated[list[str] | None, typer.Option(help="[default: the only one]")] = None,
+    site: Annotated[
+        list[str] | None, typer.Option(help="A site or a glob. [default: the only one]")
+    ] = None,
     architecture: Annotated[
         list[str] | None, typer.Option(help="topk, batchtopk, jumprelu or relu. [default: topk]")
     ] = None,
-    latents: Annotated[list[int] | None, _count(f"The SAE's width. {_SUITED}")] = None,
-    k: Annotated[list[int] | None, _count(f"Active latents per row. {_SUITED}")] = None,
-    prefix: Annotated[list[int] | None, _count("A Matryoshka prefix. Repeat it.")] = None,
+    latents: Annotated[list[int] | None, suited_count("The SAE's width.")] = None,
+    k: Annotated[list[int] | None, suited_count("Active latents per row.")] = None,
+    prefix: Annotated[
+        list[int] | None, typer.Option(min=1, help="A Matryoshka prefix. Repeat it.")
+    ] = None,
     l1_coefficient: Annotated[
         float | None, typer.Option(min=0, help="A fixed penalty for relu, in place of --k.")
     ] = None,
-    components: Annotated[int | None, _count("For rows of shape (components, width).")] = None,
-    rows: Annotated[int | None, _count(f"Rows to train on, over all epochs. {_SUITED}")] = None,
-    batch_size: Annotated[int | None, _count(f"Rows per step, over all ranks. {_SUITED}")] = None,
-    learning_rate: Annotated[float | None, typer.Option(help=_SUITED)] = None,
+    components: Annotated[
+        int | None, typer.Option(min=1, help="For rows of shape (components, width).")
+    ] = None,
+    rows: Annotated[int | None, suited_count("Rows to train on, over all epochs.")] = None,
+    batch_size: Annotated[int | None, suited_count("Rows per step, over all ranks.")] = None,
+    learning_rate: Annotated[
+        float | None, typer.Option(help="[default: suited to the data]")
+    ] = None,
     holdout: Annotated[float, typer.Option(help="The share kept for evaluation.")] = 0.05,
-    checkpoint_every: Annotated[int | None, _count("Steps. [default: by time]")] = None,
+    checkpoint_every: Annotated[
+        int | None, typer.Option(min=1, help="Steps. [default: by time]")
+    ] = None,
     log_to: Annotated[list[str] | None, typer.Option(help="tensorboard or wandb.")] = None,
     memory: Annotated[
         str | None, typer.Option(help="shared or distributed: load the rows into memory first.")

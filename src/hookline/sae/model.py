@@ -13,7 +13,7 @@ from hookline.sae.architectures import Architecture, architecture_named
 from hookline.sae.config import Provenance, SparseAutoencoderConfig
 
 # The sparse_autoencoder library's state dict repeats the tied bias under these names.
-_BIAS_REPEATS = ("pre_encoder_bias._bias_reference", "post_decoder_bias._bias_reference")
+BIAS_REPEATS = ("pre_encoder_bias._bias_reference", "post_decoder_bias._bias_reference")
 
 
 class ForwardPassResult(NamedTuple):
@@ -160,10 +160,10 @@ class SparseAutoencoder(nn.Module):
         """Read an autoencoder of any known format, from a folder, a file or a hub name."""
         from hookline.sae import formats
 
-        return formats.load(source).eval()
+        return formats.load(source)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for repeat in _BIAS_REPEATS:
+        for repeat in BIAS_REPEATS:
             if (bias := state_dict.pop(prefix + repeat, None)) is None:
                 continue
             if not torch.equal(state_dict.setdefault(prefix + "tied_bias", bias), bias):

@@ -61,7 +61,7 @@ def train_sae(
         memory: Load the column first, into one copy for the host ("shared") or a part on each rank
             ("distributed"). The default reads the store's files as it goes.
     """
-    folder = None if out is None else Path(out)
+    folder = None if out is None else Path(out).expanduser()
     settings = _Settings(
         rows, batch_size, learning_rate, seed, holdout, checkpoint_every, log_to, device, memory
     )
@@ -85,7 +85,7 @@ def train_saes(
     for name in plans:
         if Path(name).name != name or name[:1] in ("", "."):
             raise InputError(f"{name!r} cannot name a subfolder. Use no slash and no leading dot.")
-    sweep = None if out is None else Path(out)
+    sweep = None if out is None else Path(out).expanduser()
     jobs = [(plan, sweep and sweep / name) for name, plan in plans.items()]
     saes = _Trainer(store, _Settings(**options)).train(jobs, sweep)
     return dict(zip(plans, saes, strict=True))
@@ -148,7 +148,7 @@ class _Trainer:
             stack.enter_context(torch.autocast(self._device.type, enabled=False))
             begun = [self._begin(*job, stack) for job in zip(recipes, folders, strict=True)]
             if runs := [run for run in begun if isinstance(run, Run)]:
-                self._feed(runs, stack)
+                self._feed(runs)
             return [run.finish() if isinstance(run, Run) else run for run in begun]
 
     def _recipe(self, plan: Plan) -> Recipe:
@@ -172,7 +172,7 @@ class _Trainer:
         if folder is not None and stack.enter_context(run_folder.owning(folder, recipe, comm)):
             say(f"{folder} is already trained.")
             with comm.agree():
-                return SparseAutoencoder.load(folder).to(self._device)
+                return run_folder.load_finished(folder, recipe).to(self._device)
         config = recipe.config
         say(
             f"Training a {config.architecture} SAE on {recipe.site}: {config.n_input_features:,} "
@@ -184,7 +184,7 @@ class _Trainer:
         run.open_logs(self._settings.destinations, stack)
         return run
 
-    def _feed(self, runs: list[Run], stack: ExitStack) -> None:
+    def _feed(self, runs: list[Run]) -> None:
         """Read from where the hindmost run stands. Rows, batch size and seed are common to all."""
         recipe = runs[0].recipe
         start = min((run.position for run in runs), key=lambda position: position.step)
@@ -197,7 +197,7 @@ class _Trainer:
             subset=self._rows,
             dtype=torch.float32,
             device=self._device,
-            memory=self._load_columns(sites, stack),
+            memory=self._load_columns(sites),
             comm=self._comm,
         )
         batches = _batches(loader, recipe, len(self._rows), start, self._comm)
@@ -207,16 +207,12 @@ class _Trainer:
                     run.advance(batch[run.recipe.site], position)
                 advance(1)
 
-    def _load_columns(
-        self, sites: list[str], stack: ExitStack
-    ) -> dict[str, WholeMemoryTensor] | None:
+    def _load_columns(self, sites: list[str]) -> dict[str, WholeMemoryTensor] | None:
+        """Their memory goes with the loader."""
         if self._settings.memory is None:
             return None
-        columns = {}
-        for site in sites:
-            memory_type = _MEMORY_TYPES[self._settings.memory]
-            columns[site] = self._store[site].to_whole_memory(self._comm, memory_type)
-        return columns
+        memory_type = _MEMORY_TYPES[self._settings.memory]
+        return {site: self._store[site].to_whole_memory(self._comm, memory_type) for site in sites}
 
 
 def _batches(

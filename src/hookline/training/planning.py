@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from itertools import product
 from numbers import Integral, Real
 from typing import Any
@@ -21,21 +22,23 @@ Plan = tuple[str | None, SparseAutoencoderConfig | None]
 
 def plan_sweep(
     store: Store | PathLike,
-    sites: Sequence[str] = (),
-    architectures: Sequence[str] = (),
-    latents: Sequence[int] = (),
-    ks: Sequence[int] = (),
+    sites: str | Sequence[str] = (),
+    architectures: str | Sequence[str] = (),
+    latents: int | Sequence[int] = (),
+    ks: int | Sequence[int] = (),
     **options: Any,
 ) -> dict[str, Plan]:
-    """Every combination, by a name that suits a folder. `options` go to `choose_config`."""
+    """Every combination, by a name that suits a folder. Sites may be globs.
+
+    `options` go to `choose_config`.
+    """
     store = as_store(store)
     plans: dict[str, Plan] = {}
-    default: list[int | None] = [None]
     for site, architecture, width, k in product(
-        sites or [store.choose_site(None)],
-        architectures or ["topk"],
-        [*latents] or default,
-        [*ks] or default,
+        [site for pattern in _listed(sites, None) for site in _matching(store, pattern)],
+        _listed(architectures, "topk"),
+        _listed(latents, None),
+        _listed(ks, None),
     ):
         config = choose_config(
             store, site, architecture=architecture, latents=width, k=k, **options
@@ -47,6 +50,15 @@ def plan_sweep(
             name += "_"
         plans[name] = site, config
     return plans
+
+
+def _listed(values: Any, default: Any) -> list[Any]:
+    return [values] if isinstance(values, str | Integral | None) else list(values) or [default]
+
+
+def _matching(store: Store, pattern: str | None) -> list[str]:
+    matches = [site for site in store.sites if pattern and fnmatchcase(site, pattern)]
+    return matches if matches and pattern not in store else [store.choose_site(pattern)]
 
 
 def make_recipe(
@@ -69,8 +81,8 @@ def make_recipe(
         raise InputError(f"{store.path} has {available} row(s) to train on. Collect more.")
     rows = defaults.default_rows(available) if rows is None else whole_number("rows", rows)
     if batch_size is None:
-        batch_size = defaults.default_batch_size(rows, available)
-    batch_size = whole_number("batch_size", batch_size)
+        batch_size = defaults.default_batch_size(rows)
+    batch_size = min(whole_number("batch_size", batch_size), available)
     steps = defaults.count_steps(rows, available, batch_size)
     if learning_rate is None:
         learning_rate = defaults.default_learning_rate(config, steps)

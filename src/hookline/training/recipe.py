@@ -61,9 +61,9 @@ def default_rows(available: int) -> int:
     return max(available, min(_ENOUGH_ROWS, _MOST_EPOCHS * available))
 
 
-def default_batch_size(rows: int, available: int) -> int:
+def default_batch_size(rows: int) -> int:
     """A short run gains more from further steps than from larger ones."""
-    return min(_power_of_two(rows**0.5, 32, 4096), available)
+    return _power_of_two(rows**0.5, 32, 4096)
 
 
 def default_learning_rate(config: SparseAutoencoderConfig, steps: int) -> float:

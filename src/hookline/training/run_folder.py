@@ -9,13 +9,16 @@ from typing import Literal
 import pydantic
 
 from hookline._files import claim_folder, locked, read_sealed, write_sealed, writing
+from hookline.errors import DamagedFileError
 from hookline.parallel import Communicator
 from hookline.sae import SparseAutoencoder, formats
+from hookline.sae.formats import native
 from hookline.training.recipe import Recipe
 
 VERSION = 1
 RECORD = "training.json"
 CHECKPOINTS = "checkpoints"
+_REMEDY = "Restore it from a copy, or delete {folder} to train from the start."
 _SWEEP_MARK = ".hookline-sweep"
 
 
@@ -57,10 +60,20 @@ def _take(folder: Path, recipe: Recipe, lock: ExitStack) -> bool:
 def _has_finished(folder: Path, recipe: Recipe) -> bool:
     if not (folder / RECORD).exists():
         return False
-    remedy = f"Restore it from a copy, or delete {folder} to train from the start."
+    remedy = _REMEDY.format(folder=folder)
     record = read_sealed(folder / RECORD, _Record, version=VERSION, remedy=remedy)
     recipe.check_matches(record.recipe, folder)
     return record.finished
+
+
+def load_finished(folder: Path, recipe: Recipe) -> SparseAutoencoder:
+    remedy = _REMEDY.format(folder=folder)
+    if not (folder / native.CONFIG).exists():
+        raise DamagedFileError(f"The run finished, but {folder / native.CONFIG} is gone. {remedy}")
+    sae = SparseAutoencoder.load(folder)
+    if (sae.config, sae.provenance) != (recipe.config, recipe.provenance):
+        raise DamagedFileError(f"The SAE in {folder} is not the one trained there. {remedy}")
+    return sae
 
 
 def finish(folder: Path, recipe: Recipe, sae: SparseAutoencoder, comm: Communicator) -> None:
