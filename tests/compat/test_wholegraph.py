@@ -1,6 +1,7 @@
 """A program in pylibwholegraph's style. `tests/parallel/test_ranks.py` reruns it on two ranks."""
 
 import os
+import time
 
 import numpy as np
 import torch
@@ -24,6 +25,15 @@ def test_a_round_robin_program(tmp_path):
     assert np.fromfile(tmp_path / "mine", np.int64).tolist() == held[rank]
     wgth.destroy_wholememory_tensor(tensor)
     wgth.finalize()
+
+
+def test_a_program_may_leave_the_job_and_join_again():
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    for turn in range(2):
+        time.sleep(0.2 * (rank == turn + 1))  # The early rank must not find the old addresses.
+        wgth.init(rank, size, rank, size)
+        assert wgth.get_global_communicator().all_reduce(torch.ones(1)).item() == size
+        wgth.finalize()
 
 
 def test_the_names_are_hooklines_own():

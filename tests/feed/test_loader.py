@@ -284,6 +284,7 @@ def test_bad_states_are_refused(store, tmp_path):
         ({"dtype": torch.int8}, "float16"),
         ({"columns": "y"}, "no column 'y'"),
         ({"columns": []}, "empty"),
+        ({"comm": "world"}, "get_global_communicator"),
         ({"columns": 256}, "batch_size="),
         ({"memory": "shared"}, "No tensor was given for the column 'x'"),
         ({"memory_budget": 1000}, r"memory_budget=\d"),

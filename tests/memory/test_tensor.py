@@ -112,6 +112,21 @@ def test_a_distributed_tensor_has_only_a_local_view(comm):
 
 
 @shared_and_distributed
+def test_a_forced_dtype_rounds_but_never_overflows(comm, kind):
+    floats = filled(comm, kind, torch.tensor([2.75, 8e5]))
+    integers = filled(comm, kind, torch.tensor([3, 800_000]))
+    for tensor, dtype, first in [
+        (floats, torch.float16, 2.75),
+        (floats, torch.int8, 2),
+        (integers, torch.float16, 3),
+        (integers, torch.int16, 3),
+    ]:
+        assert tensor.gather(torch.tensor([0]), force_dtype=dtype).tolist() == [first]
+        with pytest.raises(InputError, match=f"800000 does not fit in {dtype}"):
+            tensor.gather(torch.tensor([0, 1]), force_dtype=dtype)
+
+
+@shared_and_distributed
 def test_dtypes_convert_unless_a_value_would_be_lost(comm, kind):
     halves = filled(comm, kind, torch.zeros(4, dtype=torch.float16))
     small = filled(comm, kind, torch.zeros(4, dtype=torch.int8))

@@ -1,5 +1,6 @@
 """Tests that mean nothing on one rank, so only `test_ranks.py` collects them."""
 
+import copy
 import errno
 import os
 import shutil
@@ -37,6 +38,13 @@ def test_shared_memory_is_one_copy_that_a_rank_uses_alone(comm, kind):
         assert tensor.gather(torch.tensor([0])).tolist() == [[5, 6]]
     destroy_wholememory_tensor(tensor)
     assert inode not in shared_files()
+
+
+def test_a_shared_tensor_is_never_copied_into_a_private_one(comm):
+    with pytest.raises(StateError, match="cannot be copied"):
+        copy.deepcopy(create_wholememory_tensor(comm, "continuous", "cpu", [4], torch.int8))
+    with pytest.raises(InputError, match="get_global_communicator"):
+        create_wholememory_tensor(comm.group, "continuous", "cpu", [4], torch.int8)
 
 
 def test_a_distributed_tensor_holds_only_its_own_rows(comm):

@@ -17,6 +17,12 @@ def test_alone_is_one_rank_in_any_job():
     assert (alone.get_rank(), alone.get_size(), alone.group) == (0, 1, None)
 
 
+def test_a_dtype_that_cannot_be_reduced_leaves_the_job_running(comm):
+    with pytest.raises(InputError, match="int16"):
+        comm.all_reduce(torch.ones(1, dtype=torch.int16))
+    assert comm.all_reduce(torch.ones(1)).item() == comm.get_size()
+
+
 def test_all_reduce_works_in_place_also_on_a_strided_view(comm):
     size = comm.get_size()
     for op, expected in {"sum": size * (size + 1) / 2, "max": size, "min": 1}.items():

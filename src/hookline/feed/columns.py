@@ -10,6 +10,7 @@ from hookline.errors import InputError
 from hookline.feed.buffers import Buffers
 from hookline.feed.permutation import Indices
 from hookline.memory import WholeMemoryTensor
+from hookline.memory.rows import first_lost
 from hookline.store import Column
 
 
@@ -138,13 +139,9 @@ def cast(
     result = (
         values.to(dtype) if buffers is None else buffers.empty(values.shape, dtype).copy_(values)
     )
-    may_overflow = result.numel() and torch.finfo(dtype).max < torch.finfo(values.dtype).max
-    if may_overflow and not torch.stack(result.aminmax()).isfinite().all():
-        lost = values[result.isinf() & values.isfinite()]
-        if len(lost):
-            raise InputError(
-                f"Column {name!r} holds {float(lost[0]):.3g}, beyond the range of {dtype}. "
-                "Give the Loader a dtype of wider range (torch.bfloat16 has nearly that of "
-                "torch.float32), or none."
-            )
+    if (lost := first_lost(values, result)) is not None:
+        raise InputError(
+            f"Column {name!r} holds {lost:.3g}, beyond the range of {dtype}. Give the Loader a "
+            "dtype of wider range (torch.bfloat16 has nearly that of torch.float32), or none."
+        )
     return result

@@ -17,7 +17,7 @@ from hookline.feed.order import BlockedOrder, Strategy
 from hookline.feed.schedule import LastBatchPolicy, Schedule
 from hookline.feed.state import NextPass, State, check_alike, read_state
 from hookline.feed.table import Data, Names, Resident, Table
-from hookline.parallel import Communicator, choose_device
+from hookline.parallel import Communicator, check_communicator, choose_device
 
 
 @dataclass
@@ -74,6 +74,7 @@ class Loader(IterableDataset[Any]):
         comm: Communicator | None = None,
     ) -> None:
         if comm is not None:
+            check_communicator(comm)
             rank, world_size = comm.get_rank(), comm.get_size()
         world_size, rank = _integer("world_size", world_size, 1), _integer("rank", rank, 0)
         if rank >= world_size:

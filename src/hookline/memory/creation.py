@@ -11,7 +11,7 @@ from hookline.memory.allocation import allocate
 from hookline.memory.layout import Layout, check_dtype, integer
 from hookline.memory.parts import PartFiles
 from hookline.memory.tensor import WholeMemoryTensor
-from hookline.parallel import Communicator
+from hookline.parallel import Communicator, check_communicator
 
 _serials = itertools.count()
 
@@ -30,6 +30,7 @@ def create_wholememory_tensor(
     `memory_type` "continuous" or "chunked" keeps one copy in a host's shared memory. "distributed"
     keeps on each rank only its own rows. `tensor_entry_partition` lists each rank's row count.
     """
+    check_communicator(comm)
     with comm.agree():
         if refusal := comm.why_unsupported(memory_type, memory_location):
             raise InputError(refusal)
@@ -52,6 +53,7 @@ def create_wholememory_tensor_from_filelist(
     tensor_entry_partition: Iterable[int] | None = None,
 ) -> WholeMemoryTensor:
     """A tensor of the files' rows, each `last_dim_size` wide; 0 makes it 1-D."""
+    check_communicator(comm)
     with comm.agree():
         check_dtype(dtype)
         width = integer(last_dim_size, "last_dim_size")

@@ -39,17 +39,33 @@ def checked_values(values: Tensor, count: int, layout: Layout) -> Tensor:
         raise InputError(
             f"Cannot scatter {values.dtype} rows into a {layout.dtype} tensor. Convert them first."
         )
-    result = values.to(layout.dtype)
-    if result.is_floating_point():
-        lost = result.isinf() & ~values.isinf()
-    else:
-        lost = result.long() != values.long()
-    if lost.any():
-        raise InputError(
-            f"The value {values[lost][0].item():g} does not fit in the tensor's {layout.dtype}. "
-            "Make a tensor of a wider dtype."
-        )
+    return converted(values, layout.dtype)
+
+
+def converted(values: Tensor, dtype: torch.dtype) -> Tensor:
+    result = values.to(dtype)
+    if (lost := first_lost(values, result)) is not None:
+        raise InputError(f"The value {lost:g} does not fit in {dtype}. Choose a wider dtype.")
     return result
+
+
+def first_lost(values: Tensor, result: Tensor) -> float | None:
+    """A value that overflowed or wrapped as `values` became `result`. Rounding loses none."""
+    if result.dtype == values.dtype or not values.numel():
+        return None
+    if not result.is_floating_point():
+        whole = values.double().trunc() if values.is_floating_point() else values.long()
+        lost = values[result.to(whole.dtype) != whole]
+    elif _is_wider(result, values) or torch.stack(result.aminmax()).isfinite().all():
+        return None
+    else:
+        lost = values[result.isinf() & values.isfinite()]
+    return float(lost[0]) if len(lost) else None
+
+
+def _is_wider(floats: Tensor, other: Tensor) -> bool:
+    largest = torch.finfo(other.dtype).max if other.is_floating_point() else 2.0**64
+    return torch.finfo(floats.dtype).max >= largest
 
 
 def select(held: Tensor, indices: Tensor) -> Tensor:

@@ -42,6 +42,14 @@ class WholeMemoryTensor:
             f"{self.memory_location!r}, ranks={self._comm.get_size()})"
         )
 
+    def __getstate__(self) -> object:
+        if self._comm.get_size() > 1:  # A copy would be private, and still look shared.
+            raise StateError(
+                "A WholeMemoryTensor over several ranks cannot be copied or pickled. "
+                "Use gather for a copy of rows, or to_file_prefix to save them."
+            )
+        return super().__getstate__()
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -73,7 +81,7 @@ class WholeMemoryTensor:
             if force_dtype is not None:
                 check_dtype(force_dtype)
         select = self._exchange.gather if self._spread else rows.select
-        return select(held, indice).to(indice.device, force_dtype)
+        return rows.converted(select(held, indice), force_dtype or self.dtype).to(indice.device)
 
     def scatter(self, input_tensor: Tensor, indice: Tensor) -> None:
         """Write row i of `input_tensor` at `indice[i]`, unless that is negative.

@@ -1,6 +1,6 @@
 """Joining a `torch.distributed` job, talking between its ranks, and data-parallel wrappers."""
 
-from hookline.parallel.communicator import Communicator
+from hookline.parallel.communicator import Communicator, check_communicator
 from hookline.parallel.devices import choose_device
 from hookline.parallel.job import create_group_communicator, finalize, get_global_communicator, init
 from hookline.parallel.wrappers import (
@@ -13,6 +13,7 @@ __all__ = [
     "Communicator",
     "DataParallelWithModelAttributes",
     "DistributedDataParallelWithModelAttributes",
+    "check_communicator",
     "choose_device",
     "create_group_communicator",
     "finalize",

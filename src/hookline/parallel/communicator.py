@@ -20,6 +20,8 @@ Item = TypeVar("Item")
 MEMORY_TYPES = ("continuous", "chunked", "distributed")
 MEMORY_LOCATIONS = ("cpu", "cuda")
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+# The back end's refusal of these would look like a lost rank, and end the job.
+_NOT_REDUCED = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 
 
 class Communicator:
@@ -100,6 +102,8 @@ class Communicator:
         """Combine every rank's `tensor` in place, and return it."""
         if op not in _OPERATIONS:
             raise InputError(f"There is no reduction {op!r}. Choose from {tuple(_OPERATIONS)}.")
+        if tensor.dtype in _NOT_REDUCED:
+            raise InputError(f"Ranks cannot combine {tensor.dtype}. Convert it to torch.int64.")
         if self._size == 1:
             return tensor
         staged = self._staged(tensor)
@@ -232,6 +236,11 @@ class Communicator:
                 "was only slow, set HOOKLINE_TIMEOUT to more seconds."
             )
             raise StateError(self._failure) from error
+
+
+def check_communicator(comm: object) -> None:
+    if not isinstance(comm, Communicator):
+        raise InputError(f"comm is {comm!r}. Give hookline.get_global_communicator().")
 
 
 def _unstaged(staged: Tensor, tensor: Tensor) -> Tensor:

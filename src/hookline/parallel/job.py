@@ -1,6 +1,7 @@
 """Joining and leaving the job that `torchrun` started."""
 
 import atexit
+import itertools
 import math
 import os
 import weakref
@@ -19,6 +20,7 @@ _communicators: weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator] = (
     weakref.WeakKeyDictionary()
 )
 _joined_by_us = False
+_meetings = itertools.count()
 
 
 def get_global_communicator() -> Communicator:
@@ -111,9 +113,9 @@ def _join(rank: int, size: int, local_rank: int) -> None:
         backend = "cpu:gloo,cuda:nccl"
         if size > 1 and local_rank < torch.cuda.device_count():
             torch.cuda.set_device(local_rank)
-    store = dist.HashStore() if size == 1 else None
     timeout = _timeout()
     try:
+        store = dist.HashStore() if size == 1 else _meeting_place(rank, size, timeout)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     except RuntimeError as error:
         raise StateError(
@@ -122,6 +124,13 @@ def _join(rank: int, size: int, local_rank: int) -> None:
         ) from error
     _joined_by_us = True
     atexit.register(finalize)
+
+
+def _meeting_place(rank: int, size: int, timeout: timedelta) -> dist.Store:
+    """torchrun's store outlives `finalize`, so each join keeps clear of the last one's keys."""
+    store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
+    store.set_timeout(timeout)
+    return dist.PrefixStore(f"hookline-{next(_meetings)}", store)
 
 
 def _timeout() -> timedelta:
