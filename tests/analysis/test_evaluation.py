@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -116,3 +117,51 @@ def test_the_sae_and_the_model_may_be_folders(text, tmp_path):
     assert result.loss_recovered == pytest.approx(1, abs=1e-3)
     with pytest.raises(InputError, match="load_model"):
         hl.evaluate(tmp_path / "sae", text, model=torch.nn.Identity())
+
+
+def test_components_must_be_the_rows_own(tmp_path):
+    sae = hl.SparseAutoencoder(hl.SparseAutoencoderConfig(3, 5, n_components=2))
+    x = torch.randn(8, 4, 2, 3)
+    store = write(tmp_path, {"flat": x[:, 0, 0], "four": x[:, :, 0], "fits": x})
+    for site in ("flat", "four"):
+        with pytest.raises(InputError, match=r"this SAE takes \(2, 3\)"):
+            hl.evaluate(sae, store, site)
+    fvu = (sae(x).decoded_activations.detach() - x).square().sum() / (
+        x - x.mean((0, 1))
+    ).square().sum()
+    assert hl.evaluate(sae, store, "fits").fvu == pytest.approx(float(fvu))
+
+
+def test_an_sae_that_is_not_finite_gets_no_figures(tmp_path):
+    sae = linear_sae(2, 1)
+    sae.decoder.weight.data[1, 2] = torch.nan
+    with pytest.raises(InputError, match=r"decoder\.weight holds NaN"):
+        hl.evaluate(sae, write(tmp_path, torch.randn(4, 2)))
+
+
+def test_a_comparison_replaces_only_a_comparison(tmp_path):
+    store, table = write(tmp_path / "store", torch.randn(9, 2)), tmp_path / "frontier.json"
+    linear_sae(2, 1).save(tmp_path / "sae")
+    for name in ("first", "second"):
+        hl.compare_saes({name: tmp_path / "sae"}, store, out=tmp_path)
+    assert [(line["name"], line["fvu"]) for line in json.loads(table.read_text())] == [
+        ("second", 0)
+    ]
+    table.write_text("[1, 2]")
+    with pytest.raises(InputError, match="left as it is"):
+        hl.compare_saes({"third": tmp_path / "sae"}, store, out=tmp_path)
+    assert table.read_text() == "[1, 2]"
+
+
+def test_a_report_takes_a_model_that_has_moved(text, tmp_path, cli):
+    linear_sae(tiny.WIDTH, 1).save(tmp_path / "sae")
+    moved, page = shutil.copytree(text.provenance.model, tmp_path / "moved"), tmp_path / "page.html"
+    done = cli("report", tmp_path / "sae", text.path, "--out", page, "--model", moved, "--json")
+    assert json.loads(done.out)["notes"] == []
+    assert "Loss recovered" in page.read_text()
+    for options, message in [
+        ({"model": torch.nn.Identity()}, "load_model"),
+        ({"latents": 5}, "list"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            hl.write_report(tmp_path / "sae", text, page, **options)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from hookline import SparseAutoencoder, SparseAutoencoderConfig, capture
+from hookline import SparseAutoencoder, SparseAutoencoderConfig, capture, save_probes
 from hookline.analysis.steering import steer
 from hookline.collection import collect_from
 from hookline.errors import HooklineWarning, InputError
@@ -140,6 +140,15 @@ def test_rows_without_positions_are_all_edited_and_gradients_flow():
     assert torch.autograd.grad(steered.sum(), vector)[0].tolist() == [10] * 4
 
 
+def test_a_lone_position_of_an_unknown_model_is_not_skipped_silently():
+    model, x = torch.nn.Sequential(torch.nn.Identity()), torch.zeros(2, 1, 3)
+    edits = {"site": "0", "add": {torch.ones(3): 2}}
+    with steer(model, **edits), pytest.warns(HooklineWarning, match="skip_first=False"):
+        assert torch.equal(model(x), x)
+    with steer(model, skip_first=False, **edits):
+        assert torch.equal(model(x), x + 2)
+
+
 def test_mistakes_are_named_and_leave_no_hooks(model, sae):
     hooks = [dict(part._forward_pre_hooks) for part in model.modules()]
     for arguments, options, message in [
@@ -154,6 +163,7 @@ def test_mistakes_are_named_and_leave_no_hooks(model, sae):
         ((sae,), {"ablate": [torch.ones(5)]}, "5 numbers"),
         ((sae, "transformer.h.*"), {}, "matches 4 sites"),
         ((), {}, "which site"),
+        ((torch.nn.Linear(2, 2),), {}, "Expected an SAE, but got a Linear"),
         ((None, SITE), {"ablate": [1]}, "needs an SAE"),
         ((None, SITE), {"error_term": False}, "Only an SAE"),
         ((SparseAutoencoder(SparseAutoencoderConfig(8, 8)), SITE), {}, "8 wide"),
@@ -177,7 +187,9 @@ def test_the_command(cli, folder, sae, tmp_path):
     edits = ("--add", "1=-9", "--clamp", "2=9", "--ablate", 3, "--no-error-term")
     result = json.loads(cli(*command, *edits, "--json").out)
     loaded = load_model(folder)
-    with steer(loaded.module, sae, add={1: -9}, clamp={2: 9}, ablate=[3], error_term=False):
+    with steer(
+        loaded.module, tmp_path / "sae", add={1: -9}, clamp={2: 9}, ablate=[3], error_term=False
+    ):
         expected = loaded.generate("[red]a\x1b", max_new_tokens=12, temperature=0.7)
     assert (result["plain"], result["steered"]) == (same["plain"], expected)
     assert expected != same["plain"]
@@ -203,4 +215,6 @@ def test_the_command_follows_a_probe(cli, folder, tmp_path):
     with steer(loaded.module, site=probe.site, add={probe.direction("weather"): 9}):
         assert result["steered"] == loaded.generate(result["prompt"], temperature=0.7)
     assert result["steered"] != result["plain"]
+    folders = save_probes({SITE: probe}, tmp_path / "all")
+    assert f"Choose from: {folders[SITE]}" in cli("steer", tmp_path / "all").err
     assert "'animals', 'weather'" in cli("steer", tmp_path / "probe", "--ablate", "cats").err

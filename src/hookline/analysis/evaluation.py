@@ -1,6 +1,5 @@
 """How well an SAE stands in for the activations that it has not been trained on."""
 
-import copy
 import dataclasses
 import warnings
 from typing import Any
@@ -14,8 +13,9 @@ from hookline._files import PathLike
 from hookline.analysis.splicing import spliced_losses
 from hookline.defaults import EVALUATION_ROWS, LOSS_TOKENS
 from hookline.errors import HooklineError, HooklineWarning, InputError
-from hookline.parallel import choose_device, unwrap
+from hookline.parallel import choose_device
 from hookline.sae import SparseAutoencoder
+from hookline.sae.applying import as_sae, fitting_column, placed
 from hookline.store import Column, Rows, Store, as_store
 from hookline.store.column import Indices
 
@@ -64,13 +64,11 @@ def evaluate(
     """
     if rows < 1 or loss_tokens < 0 or (batch_size is not None and batch_size < 1):
         raise InputError("rows and batch_size must be at least 1, and loss_tokens at least 0.")
-    if isinstance(model, torch.nn.Module):
-        raise InputError("model must be a hub name, a folder, or what hookline.load_model returns.")
-    store, sae = as_store(store), _on_device(sae, device)
-    if site is None and sae.provenance.site in store.sites:
-        site = sae.provenance.site
-    column = store[store.choose_site(site)]
-    sae.check_fits(column.shape[-1], store.provenance.model, column.name)
+    check_model(model)
+    store, sae = as_store(store), as_sae(sae)
+    if device is not None:
+        sae = placed(sae, choose_device(device))
+    column = fitting_column(sae, store, site, positions=True)
     held_out = _held_out(sae, store) if subset is None else None
     chosen = held_out or Rows.of(range(len(store)) if subset is None else subset, len(store))
     if not chosen:
@@ -82,10 +80,7 @@ def evaluate(
     if not (loss_tokens and store.provenance.causal and "token" in store):
         return result
     try:
-        if not isinstance(model, sources.LoadedModel):
-            revision = None if model else store.provenance.revision
-            name = model or str(store.provenance.model)
-            model = sources.load_model(name, revision=revision, device=device)
+        model = model_of(store, model, device)
         losses = spliced_losses(model, sae, store, column.name, chosen, loss_tokens)
     except HooklineError as error:
         warnings.warn(f"The model's loss was not measured. {error}", HooklineWarning, stacklevel=2)
@@ -93,12 +88,20 @@ def evaluate(
     return dataclasses.replace(result, **losses._asdict())
 
 
-def _on_device(sae: Any, device: str | torch.device | None) -> SparseAutoencoder:
-    """The caller's SAE stays where it is."""
-    sae = unwrap(sae) if isinstance(sae, torch.nn.Module) else SparseAutoencoder.load(sae)
-    if device is None or sae.tied_bias.device == choose_device(device):
-        return sae
-    return copy.deepcopy(sae).to(choose_device(device))
+def check_model(model: object) -> None:
+    if isinstance(model, torch.nn.Module):
+        raise InputError("model must be a hub name, a folder, or what hookline.load_model returns.")
+
+
+def model_of(
+    store: Store, model: "sources.LoadedModel | PathLike | None", device: str | torch.device | None
+) -> "sources.LoadedModel":
+    """`model`, loaded; by default the one that the store names, at that revision."""
+    if isinstance(model, sources.LoadedModel):
+        return model
+    origin = store.provenance
+    name, revision = (model, None) if model else (str(origin.model), origin.revision)
+    return sources.load_model(name, revision=revision, device=device)
 
 
 def _held_out(sae: SparseAutoencoder, store: Store) -> Rows | None:

@@ -1,6 +1,5 @@
 """Where each latent fires, from one streaming pass over a store."""
 
-import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,16 +12,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 from hookline._console import progress
 from hookline._files import PathLike
 from hookline.errors import InputError
+from hookline.feed.permutation import scramble
 from hookline.parallel import choose_device
 from hookline.sae import SparseAutoencoder
+from hookline.sae.applying import as_sae, fitting_column, placed
 from hookline.sae.kernels import Entries, kernels_for
-from hookline.store import Column, Store, as_store
+from hookline.store import Store, as_store
 
 BINS = 40
 BEFORE, AFTER = 16, 8  # In text, the rows around an example whose activations are kept.
 _BATCH_NUMBERS = 1 << 25  # Rows times latents.
 _BATCH_ROWS = 8192
-_NO_TICKET = np.iinfo(np.uint64).max
+_NO_TICKET = np.iinfo(np.int64).max
 
 
 class Picks(NamedTuple):
@@ -70,13 +71,13 @@ def find_examples(
     device: str | torch.device | None = None,
 ) -> Examples:
     """Search every row of the store for `latents` (by default all). Memory is per latent."""
-    store = as_store(store)
+    store, sae = as_store(store), as_sae(sae)
     column = fitting_column(sae, store, site)
     total = count_latents(sae)
     chosen = choose_latents(range(total) if latents is None else latents, total)
     if top < 1 or not 1 <= spread <= BINS:
         raise InputError(f"top must be at least 1 and spread 1 to {BINS}, not {top} and {spread}.")
-    sae = _placed(sae, choose_device(device))
+    sae = placed(sae, choose_device(device), torch.float32)
     before, after = (BEFORE, AFTER) if "token" in store else (0, 0)
     size = min(max(_BATCH_NUMBERS // total, 256), _BATCH_ROWS, len(store))
     search = _Search(chosen, total, top, size, before, after)
@@ -95,22 +96,6 @@ def find_examples(
     )
 
 
-def fitting_column(sae: SparseAutoencoder, store: Store, site: str | None) -> Column:
-    """The column that `site` names; by default the SAE's own site, or the store's only one."""
-    if site is None and sae.provenance.site in store.sites:
-        site = sae.provenance.site
-    column = store[store.choose_site(site)]
-    sae.check_fits(column.shape[-1], store.provenance.model, column.name)
-    if column.shape[1:] != sae.tied_bias.shape:
-        raise InputError(
-            f"The rows of {column.name!r} have shape {tuple(column.shape[1:])}, and this SAE takes "
-            f"{tuple(sae.tied_bias.shape)}. Collect one row per token or patch, or pool them."
-        )
-    if not len(column):
-        raise InputError(f"{store.path} has no rows yet. Finish collecting it.")
-    return column
-
-
 def count_latents(sae: SparseAutoencoder) -> int:
     """The latents of several components are numbered one component after another."""
     return sae.encoder.weight.shape[:-1].numel()
@@ -118,6 +103,8 @@ def count_latents(sae: SparseAutoencoder) -> int:
 
 def choose_latents(latents: Iterable[int], total: int) -> ndarray:
     """`latents`, checked and sorted, once each."""
+    if not isinstance(latents, Iterable):
+        raise InputError(f"latents is {latents!r}. Give a list or a range of latents' numbers.")
     chosen = []
     for latent in latents:
         if not isinstance(latent, int | np.integer):
@@ -128,15 +115,6 @@ def choose_latents(latents: Iterable[int], total: int) -> ndarray:
     if not chosen:
         raise InputError(f"No latents were chosen. Choose some from 0 to {total - 1}.")
     return np.unique(np.array(chosen, np.int64))
-
-
-def _placed(sae: SparseAutoencoder, device: torch.device) -> SparseAutoencoder:
-    """The SAE in float32 on `device`, without moving the caller's."""
-    if not all(weight.isfinite().all() for weight in sae.state_dict().values()):
-        raise InputError("This SAE has weights that are NaN or infinite. Train it again.")
-    if (sae.tied_bias.device, sae.tied_bias.dtype) == (device, torch.float32):
-        return sae
-    return copy.deepcopy(sae).to(device, torch.float32)
 
 
 @torch.no_grad()
@@ -216,7 +194,7 @@ class _Bins:
         self.peaks = np.full(latents, np.finfo(np.float32).tiny)
         self.exponents = _exponents(self.peaks)
         self.counts = np.zeros((latents, BINS), np.int64)
-        self.tickets = np.full((latents, BINS), _NO_TICKET, np.uint64)
+        self.tickets = np.full((latents, BINS), _NO_TICKET)
         self.picks = Picks.empty(latents, BINS, window)
 
     def count(self, latents: ndarray, rows: ndarray, values: ndarray) -> ndarray:
@@ -268,11 +246,8 @@ class _Bins:
 
 
 def tickets(rows: ndarray) -> ndarray:
-    """A fixed random order of rows, without ties: SplitMix64's one-to-one mixing."""
-    mixed = rows.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    return mixed ^ (mixed >> np.uint64(31))
+    """A fixed random order of rows."""
+    return scramble(rows, key=1)
 
 
 def _exponents(peaks: ndarray) -> ndarray:

@@ -15,8 +15,8 @@ PLOT = "probes.svg"
 
 def plot_probes(probes: Mapping[str, Probe]) -> str:
     """SVG text: each site's test figure, beside its shuffled-label control and the baseline."""
-    if not probes:
-        raise InputError("There are no probes to plot. Give what train_probes returned.")
+    if not isinstance(probes, Mapping) or not probes:
+        raise InputError("Give one probe or more, by site, as train_probes returns them.")
     first = next(iter(probes.values()))
     lines = (
         {

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from numbers import Integral, Real
@@ -11,11 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hookline.errors import InputError
+from hookline._files import PathLike
+from hookline.errors import HooklineWarning, InputError
 from hookline.hooks import edit, register_hook_to_module
 from hookline.hooks.sites import find_sites
 from hookline.parallel import unwrap
 from hookline.sae import SparseAutoencoder
+from hookline.sae.applying import as_sae
 
 Target = Any  # A latent's number, or a direction of shape (width,).
 Amounts = Mapping[Target, float] | Iterable[tuple[Target, float]]
@@ -24,7 +27,7 @@ Amounts = Mapping[Target, float] | Iterable[tuple[Target, float]]
 @contextmanager
 def steer(
     model: nn.Module,
-    sae: SparseAutoencoder | None = None,
+    sae: SparseAutoencoder | PathLike | None = None,
     site: str | None = None,
     *,
     add: Amounts = (),
@@ -47,7 +50,7 @@ def steer(
             most language models it is far larger than anything that the SAE has seen.
         skip_tokens: Token ids to leave alone. By default, the special ones in the model's config.
     """
-    sae = None if sae is None else unwrap(sae)  # type: ignore[assignment]
+    sae = None if sae is None else as_sae(sae)
     site = _choose_site(model, sae, site)
     edits = [_Edit(target, amount, False) for target, amount in _pairs(add, "add")]
     edits += [_Edit(target, value, True) for target, value in _pairs(clamp, "clamp")]
@@ -221,6 +224,14 @@ class _Positions:
             raise InputError(
                 f"The site has shape {tuple(x.shape)}. Steer one of shape (batch, width) or "
                 "(batch, positions, width)."
+            )
+        if self.skip_first and self.reader is None and x.shape[1] == 1:
+            warnings.warn(
+                "A pass of one position was taken for a sequence's first, and was not steered, "
+                "since this model does not tell where a pass begins. If it generates with a "
+                "cache, pass skip_first=False.",
+                HooklineWarning,
+                stacklevel=2,
             )
         chosen = self._places(x) >= int(self.skip_first)
         if (ids := self._by_position("input_ids", x)) is not None:

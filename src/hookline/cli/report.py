@@ -29,6 +29,9 @@ def report(
             f"[default: the first {REPORT_LATENTS:,}]"
         ),
     ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The store's model, if it has moved. [default: its own]")
+    ] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
@@ -36,7 +39,7 @@ def report(
     if not is_first_rank():
         return
     chosen = None if latents is None else _parse_latents(latents)
-    written = hl.write_report(sae, store, out, site, latents=chosen, device=device)
+    written = hl.write_report(sae, store, out, site, latents=chosen, model=model, device=device)
     if as_json:
         print_json({**written._asdict(), "highlights": [h._asdict() for h in written.highlights]})
         return

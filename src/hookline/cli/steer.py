@@ -72,10 +72,12 @@ def steer(
 
 def _open(source: str) -> tuple[Any, Any, Callable[[str], Any]]:
     """The SAE (None for a probe), its provenance, and what a target's name stands for."""
+    from hookline.analysis.probe_plot import PLOT
     from hookline.sae import Provenance
     from hookline.training.probes.probe import CONFIG, Probe
 
-    if not (Path(source) / CONFIG).exists():
+    # Of a folder of several probes, Probe.load lists them.
+    if not any((Path(source).expanduser() / name).exists() for name in (CONFIG, PLOT)):
         sae = hl.SparseAutoencoder.load(source)
         return sae, sae.provenance, _latent
     probe = Probe.load(source)

@@ -1,5 +1,6 @@
 """`write_report`: gather what a page shows, do without what cannot be had, and write the file."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,14 +12,15 @@ import torch
 
 from hookline import sources
 from hookline._files import PathLike, temporary_name, write_atomically, writing
-from hookline.analysis.evaluation import Evaluation, evaluate
-from hookline.analysis.examples import choose_latents, count_latents, find_examples, fitting_column
+from hookline.analysis.evaluation import Evaluation, check_model, evaluate, model_of
+from hookline.analysis.examples import choose_latents, count_latents, find_examples
 from hookline.analysis.passages import Highlight, has_text, highlights
 from hookline.analysis.report import contents, overview, page, weights
 from hookline.defaults import LOSS_TOKENS, REPORT_LATENTS
 from hookline.errors import HooklineError, HooklineWarning, InputError
-from hookline.parallel import choose_device, unwrap
+from hookline.parallel import choose_device
 from hookline.sae import SparseAutoencoder
+from hookline.sae.applying import as_sae, fitting_column
 from hookline.store import Store, as_store
 from hookline.training.metrics import METRICS
 
@@ -43,7 +45,7 @@ def write_report(
     latents: Iterable[int] | None = None,
     evaluation: Evaluation | None = None,
     metrics: PathLike | None = None,
-    model: "sources.LoadedModel | None" = None,
+    model: "sources.LoadedModel | PathLike | None" = None,
     device: str | torch.device | None = None,
 ) -> Report:
     """Write the page `out`, which may replace an earlier report but no other file.
@@ -53,32 +55,37 @@ def write_report(
         latents: Those to show: at most 16,384, and by default the first so many.
         evaluation: Figures that are already measured.
         metrics: Training's `metrics.jsonl`. By default the one in the SAE's folder.
-        model: The store's model, if it is already loaded.
+        model: The store's model, if it is already loaded or has moved.
     """
-    path, store, device = Path(out), as_store(store), choose_device(device)
-    if not isinstance(sae, torch.nn.Module):
-        if metrics is None and (Path(sae) / METRICS).exists():
-            metrics = Path(sae) / METRICS
-        sae = SparseAutoencoder.load(sae)
-    autoencoder: Any = unwrap(sae)
+    check_model(model)
+    path, store, device = Path(out).expanduser(), as_store(store), choose_device(device)
+    metrics, sae = metrics or _metrics_beside(sae), as_sae(sae)
     with _noting() as notes:
-        site = fitting_column(autoencoder, store, site).name
-        chosen = _choose(latents, count_latents(autoencoder))
+        site = fitting_column(sae, store, site).name
+        chosen = _choose(latents, count_latents(sae))
         _claim(path)
-        model, tokenizer = (model, model.tokenizer) if model else _load(store, device)
-        evaluation = evaluation or _evaluate(autoencoder, store, site, model, device)
-        examples = find_examples(autoencoder, store, site, latents=chosen, device=device)
+        model, tokenizer = _load(store, model, device)
+        evaluation = evaluation or _evaluate(sae, store, site, model, device)
+        examples = find_examples(sae, store, site, latents=chosen, device=device)
         first = highlights(examples, tokenizer)
         data = {
             **contents.describe(examples, tokenizer),
-            **weights.describe(autoencoder, chosen, model, device),
+            **weights.describe(sae, chosen, model, device),
             "first": first[0].latent if first else None,
         }
-        summary = overview.describe(autoencoder, examples, evaluation, metrics)
+        summary = overview.describe(sae, examples, evaluation, metrics)
     content = page.render(summary, data, notes)
     _claim(path)
     write_atomically(path, content)
     return Report(path, len(chosen), len(content), notes, first)
+
+
+def _metrics_beside(sae: object) -> Path | None:
+    if not isinstance(sae, str | os.PathLike):
+        return None
+    path = Path(sae).expanduser()
+    metrics = (path.parent if path.is_file() else path) / METRICS
+    return metrics if metrics.exists() else None
 
 
 def _claim(path: Path) -> None:
@@ -125,9 +132,14 @@ def _choose(latents: Iterable[int] | None, total: int) -> np.ndarray:
     return chosen
 
 
-def _load(store: Store, device: torch.device) -> "tuple[sources.LoadedModel | None, Any]":
+def _load(
+    store: Store, given: "sources.LoadedModel | PathLike | None", device: torch.device
+) -> "tuple[sources.LoadedModel | None, Any]":
     """A text store's model, if it is causal, and its tokenizer, as far as they can be loaded."""
-    origin, model = store.provenance, None
+    origin = store.provenance
+    if given:
+        model = model_of(store, given, device)
+        return model, model.tokenizer
     if not has_text(store):
         return None, None
     if origin.kind != "text" or origin.model is None:
@@ -135,12 +147,11 @@ def _load(store: Store, device: torch.device) -> "tuple[sources.LoadedModel | No
         return None, None
     try:
         if origin.causal:
-            model = sources.load_model(origin.model, revision=origin.revision, device=device)
+            model = model_of(store, None, device)
+            return model, model.tokenizer
     except HooklineError as error:
         page.note(f"The model's loss and the tokens that latents promote are missing. {error}")
     try:
-        if model is not None:
-            return model, model.tokenizer
         return None, sources.load_tokenizer(origin.model, origin.revision)
     except HooklineError as error:
         page.note(f"Tokens are shown by their ids. {error}")

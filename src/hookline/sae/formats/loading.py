@@ -50,7 +50,7 @@ def _read_folder(folder: Path) -> SparseAutoencoder:
     if "training.json" in names and native.WEIGHTS not in names:
         raise InputError(
             f"{folder} holds a training run but no {native.CONFIG}. Run the command that began "
-            "it again, to finish it. If it had finished, delete the folder first."
+            "it again, to finish it."
         )
     if "probe.json" in names:
         raise InputError(f"{folder} holds a probe, not an SAE. Give an SAE's folder.")

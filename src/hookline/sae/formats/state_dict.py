@@ -11,29 +11,27 @@ from hookline.errors import DamagedFileError, InputError
 from hookline.sae.formats import foreign
 from hookline.sae.formats.files import read_tensors
 from hookline.sae.formats.weights import REMEDY, assemble
-from hookline.sae.model import SparseAutoencoder
+from hookline.sae.model import BIAS_REPEATS, SparseAutoencoder
 
 SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
-
-_REPEATS = ("pre_encoder_bias._bias_reference", "post_decoder_bias._bias_reference")
 
 
 def read(path: Path) -> SparseAutoencoder:
     weights = read_tensors(path, REMEDY) if path.suffix == ".safetensors" else _unpickle(path)
     # DataParallel and Lightning put their own names in front.
-    repeat = next((name for name in weights if name.endswith(_REPEATS)), None)
+    repeat = next((name for name in weights if name.endswith(BIAS_REPEATS)), None)
     if repeat is None:
         # Other architectures, our own included, have the remaining names too.
         raise InputError(
             f"{path} is not a state dict of the sparse_autoencoder library: it lacks "
-            f"{_REPEATS[0]}, so its architecture is unknown. Give the folder that holds its "
+            f"{BIAS_REPEATS[0]}, so its architecture is unknown. Give the folder that holds its "
             "config, or call load_state_dict on a SparseAutoencoder with the right config."
         )
-    prefix = repeat.removesuffix(_REPEATS[0]).removesuffix(_REPEATS[1])
+    prefix = repeat.removesuffix(BIAS_REPEATS[0]).removesuffix(BIAS_REPEATS[1])
     weights = {
         name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)
     }
-    for bias in [weights.pop(name) for name in _REPEATS if name in weights]:
+    for bias in [weights.pop(name) for name in BIAS_REPEATS if name in weights]:
         if not torch.equal(weights.setdefault("tied_bias", bias), bias):
             raise foreign.unsupported(
                 path, "different biases before and after", "Use it with sparse_autoencoder."

@@ -31,7 +31,8 @@ def shapes_of(config: SparseAutoencoderConfig) -> dict[str, tuple[int, ...]]:
 def not_finite(weights: Mapping[str, Tensor]) -> str | None:
     """The name of a tensor that holds NaN or infinity. A threshold may be infinite."""
     for name, tensor in weights.items():
-        if (tensor.isnan() if name == "threshold" else ~tensor.isfinite()).any():
+        extremes = torch.stack(tensor.detach().aminmax())  # NaN spreads to both.
+        if (extremes.isnan() if name == "threshold" else ~extremes.isfinite()).any():
             return name
     return None
 
