@@ -122,7 +122,7 @@ def _first_directions(
     generator = torch.Generator().manual_seed(seed)
     order = torch.randperm(max(len(sample), n_latents), generator=generator)[:n_latents]
     # The more latents there are, the more of them would start alike, lose out and die.
-    spread = 0.9 * max(1, n_latents / (4 * sample.shape[1])) ** 0.5
+    spread = min(0.9 * max(1, n_latents / (4 * sample.shape[1])), 4)
     directions = scaling.mean.new_empty(n_latents, sample.shape[1])
     for chosen, out in zip((order % len(sample)).split(4096), directions.split(4096), strict=True):
         rows = scaling.whiten(scaling.targets(sample[chosen].to(out)), kernels)
