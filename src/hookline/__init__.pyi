@@ -1,37 +1,14 @@
-from .analysis.frontier import compare_saes as compare_saes
-from .errors import HooklineError as HooklineError
-from .errors import HooklineWarning as HooklineWarning
-from .memory import WholeMemoryTensor as WholeMemoryTensor
-from .memory import create_wholememory_tensor as create_wholememory_tensor
-from .memory import (
-    create_wholememory_tensor_from_filelist as create_wholememory_tensor_from_filelist,
-)
-from .memory import destroy_wholememory_tensor as destroy_wholememory_tensor
-from .parallel import Communicator as Communicator
-from .parallel import DataParallelWithModelAttributes as DataParallelWithModelAttributes
-from .parallel import (
-    DistributedDataParallelWithModelAttributes as DistributedDataParallelWithModelAttributes,
-)
-from .parallel import create_group_communicator as create_group_communicator
-from .parallel import finalize as finalize
-from .parallel import get_global_communicator as get_global_communicator
-from .parallel import init as init
-from .sae import SparseAutoencoder as SparseAutoencoder
-from .sae import SparseAutoencoderConfig as SparseAutoencoderConfig
-from .training import choose_config as choose_config
-from .training import plan_sweep as plan_sweep
-from .training import train_sae as train_sae
-from .training import train_saes as train_saes
-
-__version__: str
 from .analysis import Evaluation as Evaluation
 from .analysis import evaluate as evaluate
 from .analysis import plot_probes as plot_probes
 from .analysis import save_probes as save_probes
 from .analysis import steer as steer
 from .analysis import write_report as write_report
+from .analysis.frontier import compare_saes as compare_saes
 from .collection import collect as collect
 from .collection import collect_from as collect_from
+from .errors import HooklineError as HooklineError
+from .errors import HooklineWarning as HooklineWarning
 from .feed import JaxIterator as JaxIterator
 from .feed import LastBatchPolicy as LastBatchPolicy
 from .feed import Loader as Loader
@@ -53,7 +30,24 @@ from .hooks import edit as edit
 from .hooks import list_sites as list_sites
 from .hooks import register_hook_to_module as register_hook_to_module
 from .hooks import resolve_submodule_path as resolve_submodule_path
+from .memory import WholeMemoryTensor as WholeMemoryTensor
+from .memory import create_wholememory_tensor as create_wholememory_tensor
+from .memory import (
+    create_wholememory_tensor_from_filelist as create_wholememory_tensor_from_filelist,
+)
+from .memory import destroy_wholememory_tensor as destroy_wholememory_tensor
+from .parallel import Communicator as Communicator
+from .parallel import DataParallelWithModelAttributes as DataParallelWithModelAttributes
+from .parallel import (
+    DistributedDataParallelWithModelAttributes as DistributedDataParallelWithModelAttributes,
+)
+from .parallel import create_group_communicator as create_group_communicator
+from .parallel import finalize as finalize
+from .parallel import get_global_communicator as get_global_communicator
+from .parallel import init as init
 from .pipeline import run as run
+from .sae import SparseAutoencoder as SparseAutoencoder
+from .sae import SparseAutoencoderConfig as SparseAutoencoderConfig
 from .sources import load_model as load_model
 from .store import CollectedDataset as CollectedDataset
 from .store import Store as Store
@@ -62,5 +56,11 @@ from .store import convert_store as convert_store
 from .store import describe as describe
 from .store import open_store as open_store
 from .training import Probe as Probe
+from .training import choose_config as choose_config
+from .training import plan_sweep as plan_sweep
 from .training import train_probe as train_probe
 from .training import train_probes as train_probes
+from .training import train_sae as train_sae
+from .training import train_saes as train_saes
+
+__version__: str

@@ -20,6 +20,11 @@ TEMPORARY_SUFFIX = ".hookline-tmp"
 LOCK_NAME = ".hookline-lock"
 
 
+def as_path(path: PathLike) -> Path:
+    """A path that a user gave, with `~` expanded."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a failed write into an error that names the file and the remedy."""

@@ -9,7 +9,7 @@ import pydantic
 
 from hookline import sources
 from hookline._console import say
-from hookline._files import PathLike, claim_folder, read_sealed, write_sealed, writing
+from hookline._files import PathLike, as_path, claim_folder, read_sealed, write_sealed, writing
 from hookline.analysis.evaluation import Evaluation, evaluate
 from hookline.analysis.passages import Highlight
 from hookline.analysis.report import write_report
@@ -60,7 +60,7 @@ def run(
     device: str | None = None,
 ) -> RunResult:
     """Collect, train, evaluate and report into the folder `out`, skipping what is finished."""
-    root, comm = Path(out).expanduser(), get_global_communicator()
+    root, comm = as_path(out), get_global_communicator()
     store, folder, page = root / "store", root / "sae", root / "report.html"
     with comm.agree():
         loaded = sources.load_model(model, device=device)

@@ -173,3 +173,8 @@ def test_labels_may_be_numbers_and_rows_a_list_of_tensors(tmp_path):
     store = hl.open_store(tmp_path)
     assert (store.labels, list(store)) == (["3", "5"], ["x", "target"])
     assert torch.equal(store["x"][:], rows)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert write("~/store", torch.ones(2)).path == tmp_path / "store"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from hookline._files import PathLike, write_atomically, writing
+from hookline._files import PathLike, as_path, write_atomically, writing
 from hookline.analysis.evaluation import Evaluation, evaluate
 from hookline.analysis.plots import line_plot
 from hookline.errors import InputError
@@ -31,7 +31,7 @@ def compare_saes(
     if not isinstance(saes, Mapping):
         raise InputError('Give each SAE a name, as in {"small": sae, "large": "its/folder"}.')
     store, loaded = as_store(store), {name: as_sae(sae) for name, sae in saes.items()}
-    folder = None if out is None else Path(out).expanduser()
+    folder = None if out is None else as_path(out)
     if folder is not None:
         _claim(folder)
     results = {name: evaluate(sae, store, loss_tokens=0) for name, sae in loaded.items()}

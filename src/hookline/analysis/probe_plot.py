@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from hookline._files import TEMPORARY_SUFFIX, PathLike, write_atomically
+from hookline._files import TEMPORARY_SUFFIX, PathLike, as_path, write_atomically
 from hookline.analysis.plots import line_plot
 from hookline.errors import InputError
 from hookline.training.probes import Probe
@@ -46,7 +46,7 @@ def plot_probes(probes: Mapping[str, Probe]) -> str:
 
 def check_probe_folder(folder: PathLike, *, overwrite: bool = False) -> None:
     """Refuse a folder that `save_probes` may not write to, before any time is spent on probes."""
-    path = Path(folder).expanduser()
+    path = as_path(folder)
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file, and probes need a folder. Choose another path.")
     entries = [
@@ -69,7 +69,7 @@ def save_probes(
     probes: Mapping[str, Probe], folder: PathLike, *, overwrite: bool = False
 ) -> dict[str, Path]:
     """Write the plot, and each probe in a folder named after its site. Gives those folders."""
-    path, plot = Path(folder).expanduser(), plot_probes(probes)
+    path, plot = as_path(folder), plot_probes(probes)
     check_probe_folder(path, overwrite=overwrite)
     folders: dict[str, Path] = {}
     for site, probe in probes.items():

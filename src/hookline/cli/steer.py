@@ -1,13 +1,13 @@
 """`hookline steer`: the same prompt continued by the plain model and by the steered one."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import hookline as hl
 from hookline._console import is_first_rank, printable, say
+from hookline._files import as_path
 from hookline.cli._shared import Device, Json, Seed, print_json
 from hookline.errors import InputError
 
@@ -77,7 +77,7 @@ def _open(source: str) -> tuple[Any, Any, Callable[[str], Any]]:
     from hookline.training.probes.probe import CONFIG, Probe
 
     # Of a folder of several probes, Probe.load lists them.
-    if not any((Path(source).expanduser() / name).exists() for name in (CONFIG, PLOT)):
+    if not any((as_path(source) / name).exists() for name in (CONFIG, PLOT)):
         sae = hl.SparseAutoencoder.load(source)
         return sae, sae.provenance, _latent
     probe = Probe.load(source)

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from hookline._files import PathLike
+from hookline._files import PathLike, as_path
 from hookline.collection.batches import MASK_KEY, BatchReader
 from hookline.collection.job import Job, fill_store
 from hookline.collection.layout import Layout
@@ -69,7 +68,7 @@ def collect(
     if dataset_name is None:
         now = datetime.now().strftime("%Y-%m-%d-%H-%M-%S-%f")
         dataset_name = get_global_communicator().broadcast_object(now)
-    root = Path(save_path or ".", dataset_name)
+    root = as_path(save_path or ".") / dataset_name
 
     runner = Runner(module, sites, predict=save_prediction, whole=format == "pt")
     reader = BatchReader(

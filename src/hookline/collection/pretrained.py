@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hookline import sources
 from hookline._console import say
-from hookline._files import PathLike
+from hookline._files import PathLike, as_path
 from hookline.collection.job import Job, fill_store
 from hookline.collection.layout import Layout
 from hookline.collection.resume import Task
@@ -54,7 +54,7 @@ def collect_from(
         if not isinstance(model, sources.LoadedModel):
             model = sources.load_model(model, device=device, revision=revision)
         if model.kind == "text":
-            _refuse_inside(Path(out), data)
+            _refuse_inside(as_path(out), data)
         names = expand_sites(model.module, sites or model.default_site())
         source = sources.open_data(
             model,
@@ -62,7 +62,7 @@ def collect_from(
             tokens=tokens,
             context=context,
             batch_size=batch_size,
-            batch_tokens=batch_tokens or _stored_batch_tokens(Path(out)),
+            batch_tokens=batch_tokens or _stored_batch_tokens(as_path(out)),
             text_column=text_column,
             label_column=label_column,
             keep_first=keep_first or at_an_end,
@@ -101,7 +101,7 @@ def collect_from(
         labels=lambda: source.labels,
         items=source.items,
     )
-    fill_store(Path(out), job)
+    fill_store(as_path(out), job)
     return str(out)
 
 

@@ -4,6 +4,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from hookline.store.splits import mix_bits
+
 Indices = NDArray[np.int64]
 
 # A Feistel network over halves of a few bits reaches few of the possible permutations.
@@ -19,9 +21,7 @@ def derive_key(*parts: int | str) -> int:
 def scramble(values: Indices, key: int) -> Indices:
     """A non-negative pseudo-random number for each value (the SplitMix64 generator)."""
     bits = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return ((bits ^ (bits >> 31)) >> 1).view(np.int64)
+    return (mix_bits(bits) >> 1).view(np.int64)
 
 
 class Permutation:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hookline._files import PathLike, file_checksum, json_checksum
+from hookline._files import PathLike, as_path, file_checksum, json_checksum
 from hookline.errors import HooklineError, InputError
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
@@ -78,7 +78,7 @@ def locate(name_or_folder: PathLike, revision: str | None = None) -> Checkpoint:
             "For a module that you have loaded yourself, use hookline.collect."
         )
     name = os.fspath(name_or_folder)
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's version raises on `~nobody`
+    path = as_path(name)
     if name and (path / "config.json").is_file():
         return Checkpoint(str(path.resolve()), None)
     if name and path.exists():

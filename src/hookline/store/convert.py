@@ -1,11 +1,9 @@
 """Rewriting a store in another dtype, or a folder of `.pt` chunks as a store."""
 
-from pathlib import Path
-
 import numpy as np
 
 from hookline._console import progress
-from hookline._files import PathLike, claim_folder
+from hookline._files import PathLike, as_path, claim_folder
 from hookline.store import draft, sequences
 from hookline.store.codecs import CALIBRATION_ROWS, DTypeLike, plan_columns, storage_dtype
 from hookline.store.integrity import read_checked
@@ -19,7 +17,7 @@ def convert_store(source: Store | PathLike, out: PathLike, dtype: DTypeLike = No
 
     The source is verified first, so that damage is never given a fresh checksum.
     """
-    store, root, encoding = as_store(source), Path(out), storage_dtype(dtype)
+    store, root, encoding = as_store(source), as_path(out), storage_dtype(dtype)
     manifest = _plan(store, encoding)
     # An interrupted run of this same conversion is the one thing that may be written over.
     if not (root / MANIFEST).exists() or read_manifest(root) != manifest:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hookline._console import progress
-from hookline._files import PathLike
+from hookline._files import PathLike, as_path
 from hookline.errors import DamagedFileError, InputError
 from hookline.store import sequences, splits
 from hookline.store.chunks import ChunkRows, Chunks, is_chunk_folder
@@ -169,7 +169,7 @@ def committed_records(root: Path) -> list[Record]:
 
 def load_store(path: PathLike, *, unfinished: bool = False) -> Store:
     """`open_store`, without looking at the shards."""
-    root = Path(path).absolute()
+    root = as_path(path).absolute()
     if not (root / MANIFEST).exists():
         if is_chunk_folder(root):
             chunks = Chunks(root)

@@ -2,14 +2,13 @@
 
 import operator
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from hookline._files import PathLike
+from hookline._files import PathLike, as_path
 from hookline.errors import InputError
 from hookline.store.chunks import EXTRAS, OUTPUTS, Chunks, has_samples, is_chunk_folder
 from hookline.store.column import row_numbers
@@ -36,7 +35,7 @@ class CollectedDataset(Dataset[Any]):
         given = dataset_path if path is None else path
         if given is None:
             raise InputError("CollectedDataset needs the path that `collect` returned.")
-        root = given.path if isinstance(given, Store) else Path(given).absolute()
+        root = given.path if isinstance(given, Store) else as_path(given).absolute()
         self._source: Store | Chunks
         if is_chunk_folder(root) and not (root / MANIFEST).exists():
             self._source = Chunks(root)

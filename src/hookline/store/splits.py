@@ -84,8 +84,11 @@ def _runs(column: Column) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _scramble(ids: np.ndarray, seed: int) -> np.ndarray:
-    """SplitMix64. A saved SAE finds its held-out rows again by this, so it must never change."""
-    x = ids.astype(np.uint64) + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    return mix_bits(ids.astype(np.uint64) + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64))
+
+
+def mix_bits(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's mixing. Saved SAEs and loader states rely on it, so it must never change."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))

@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import pairwise
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from hookline._files import PathLike
+from hookline._files import PathLike, as_path
 from hookline.errors import DamagedFileError, InputError, StateError
 from hookline.store import draft
 from hookline.store.codecs import CALIBRATION_ROWS, DTypeLike, plan_columns, storage_dtype
@@ -39,7 +38,7 @@ class StoreWriter:
     ) -> None:
         if shard_rows is not None and shard_rows < 1:
             raise InputError(f"shard_rows is {shard_rows}, and must be at least 1.")
-        self.path = Path(path)
+        self.path = as_path(path)
         self.rows = 0
         self._dtype, self._shard_rows = storage_dtype(dtype), shard_rows
         self._labels = None if labels is None else [str(label) for label in labels]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hookline._console import progress, say
-from hookline._files import PathLike
+from hookline._files import PathLike, as_path
 from hookline.errors import InputError
 from hookline.feed import Loader
 from hookline.memory import WholeMemoryTensor
@@ -61,7 +61,7 @@ def train_sae(
         memory: Load the column first, into one copy for the host ("shared") or a part on each rank
             ("distributed"). The default reads the store's files as it goes.
     """
-    folder = None if out is None else Path(out).expanduser()
+    folder = None if out is None else as_path(out)
     settings = _Settings(
         rows, batch_size, learning_rate, seed, holdout, checkpoint_every, log_to, device, memory
     )
@@ -85,7 +85,7 @@ def train_saes(
     for name in plans:
         if Path(name).name != name or name[:1] in ("", "."):
             raise InputError(f"{name!r} cannot name a subfolder. Use no slash and no leading dot.")
-    sweep = None if out is None else Path(out).expanduser()
+    sweep = None if out is None else as_path(out)
     jobs = [(plan, sweep and sweep / name) for name, plan in plans.items()]
     saes = _Trainer(store, _Settings(**options)).train(jobs, sweep)
     return dict(zip(plans, saes, strict=True))

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from hookline import sources
-from hookline._files import PathLike, temporary_name, write_atomically, writing
+from hookline._files import PathLike, as_path, temporary_name, write_atomically, writing
 from hookline.analysis.evaluation import Evaluation, check_model, evaluate, model_of
 from hookline.analysis.examples import choose_latents, count_latents, find_examples
 from hookline.analysis.passages import Highlight, has_text, highlights
@@ -58,7 +58,7 @@ def write_report(
         model: The store's model, if it is already loaded or has moved.
     """
     check_model(model)
-    path, store, device = Path(out).expanduser(), as_store(store), choose_device(device)
+    path, store, device = as_path(out), as_store(store), choose_device(device)
     metrics, sae = metrics or _metrics_beside(sae), as_sae(sae)
     with _noting() as notes:
         site = fitting_column(sae, store, site).name
@@ -83,7 +83,7 @@ def write_report(
 def _metrics_beside(sae: object) -> Path | None:
     if not isinstance(sae, str | os.PathLike):
         return None
-    path = Path(sae).expanduser()
+    path = as_path(sae)
     metrics = (path.parent if path.is_file() else path) / METRICS
     return metrics if metrics.exists() else None
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hookline._files import PathLike
+from hookline._files import PathLike, as_path
 from hookline.errors import InputError
 from hookline.sae.formats import native, saelens, sparsify
 from hookline.sae.formats.files import saving
@@ -28,7 +28,7 @@ def save(
         )
     writer = _WRITERS[format]
     names = writer.CONFIG, writer.WEIGHTS
-    with saving(Path(folder).expanduser(), *names, "the SAE", overwrite=overwrite) as draft:
+    with saving(as_path(folder), *names, "the SAE", overwrite=overwrite) as draft:
         writer.write(sae, draft)
 
 

@@ -1,11 +1,10 @@
 """Finding an SAE's files, and telling their format from their names."""
 
 import difflib
-import os
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
-from hookline._files import PathLike
+from hookline._files import PathLike, as_path
 from hookline.errors import DamagedFileError, InputError
 from hookline.sae.formats import foreign, gemma_scope, hub, native, saelens, sparsify, state_dict
 from hookline.sae.formats.weights import REMEDY
@@ -22,7 +21,7 @@ _PARTS = (*_READERS, native.WEIGHTS, foreign.CONFIG, saelens.SCALER)
 
 def load(source: PathLike) -> SparseAutoencoder:
     """Read an SAE of any known format from a folder, a file or a hub name."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib raises for an unknown user)
+    path = as_path(source)
     if not path.exists():
         name = hub.parse(source) if isinstance(source, str) else None
         if name is None:

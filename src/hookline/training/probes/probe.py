@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -10,7 +9,7 @@ import pydantic
 import torch
 from torch import Tensor, nn
 
-from hookline._files import PathLike, read_sealed, write_sealed
+from hookline._files import PathLike, as_path, read_sealed, write_sealed
 from hookline.errors import DamagedFileError, InputError
 from hookline.sae import Provenance, SparseAutoencoder, SparseAutoencoderConfig
 from hookline.sae.formats import files
@@ -153,7 +152,7 @@ class Probe(nn.Module):
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
         """Write the probe, with its SAE if it has one. Only `overwrite` replaces another probe."""
-        path = Path(folder).expanduser()
+        path = as_path(folder)
         sae = None if self.sae is None else (self.sae.config, self.sae.provenance)
         with files.saving(path, CONFIG, files.WEIGHTS, "the probe", overwrite=overwrite) as draft:
             seal = files.write_tensors(draft / files.WEIGHTS, self.state_dict())
@@ -161,7 +160,7 @@ class Probe(nn.Module):
 
     @classmethod
     def load(cls, folder: PathLike) -> "Probe":
-        root = Path(folder).expanduser()
+        root = as_path(folder)
         path = root / files.WEIGHTS
         # Weights without any config are a damaged probe; with another's, they are not a probe.
         if not (root / CONFIG).exists() and (not path.exists() or any(root.glob("*.json"))):
