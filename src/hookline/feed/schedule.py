@@ -9,7 +9,7 @@ import numpy as np
 from hookline.feed.permutation import Indices
 
 # Orders cost a few dozen NumPy calls, so they are evaluated for several batches at once.
-_ROWS_AT_ONCE = 32_768
+_ROWS_AT_ONCE = 65_536
 
 
 class LastBatchPolicy(StrEnum):

@@ -17,7 +17,7 @@ DTypeLike = str | torch.dtype | None
 CALIBRATION_ROWS = 2048
 
 _ALIASES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
-_VALUES_AT_ONCE = 1 << 18
+_VALUES_AT_ONCE = 1 << 19
 
 
 def dtype_name(dtype: str | torch.dtype) -> str:

@@ -60,6 +60,8 @@ class ShardFiles:
         alignment = math.lcm(_HUGE_PAGE if huge else mmap.PAGESIZE, row_bytes) // row_bytes
         self._slots = np.cumsum([0, *(-(-np.diff(starts) // alignment) * alignment)])
         self._shifts = self._slots - starts
+        self._last_bytes = (self._slots[:-1] + np.diff(starts)) * row_bytes - 1
+        self._last_pages = starts[1:] - (mmap.PAGESIZE // row_bytes + 1)
         self._reserved: list[torch.Tensor] = []
         self._mapped = [False] * len(files)
 
@@ -108,28 +110,24 @@ class ShardFiles:
     def gather(self, indices: np.ndarray, out: torch.Tensor) -> None:
         if len(self.files) > MOST_MAPPED_SHARDS:
             return self.read_rows(indices, out)
-        shards = self._shards_of(indices)
+        # Few calls: each hands the GIL to another reader thread, which costs more than the call.
+        shards = np.searchsorted(self._starts[1:], indices, side="right")
         touched = np.flatnonzero(np.bincount(shards))
-        flat, rows = self._map(touched.tolist()), indices + self._shifts[shards]
+        flat, rows = self._map(touched.tolist()), self._shifts[shards]
+        rows += indices
         # Touching a mapped file that has since been cut short kills the process. The kernel's copy
         # is safe from that, but slower, so a large gather relies on a check just before it.
         copied = out.nbytes <= _GUARDED_BYTES and _copy_in_kernel(flat, rows, out)
         # One call shows that each shard's last page is there. A cut within that page reads as
         # zeros, so of many shards only those with a chosen row in it need a `stat`.
-        ends = (self._starts[touched + 1] + self._shifts[touched]) * self._row_bytes - 1
+        ends = self._last_bytes[touched]
         many = len(touched) > _FEW_SHARDS
         if many and _copy_in_kernel(flat.view(-1, 1), ends, out.new_empty(len(ends))):
-            rows_in_a_page = mmap.PAGESIZE // self._row_bytes + 1
-            touched = shards[self._starts[shards + 1] - indices <= rows_in_a_page]
+            touched = shards[indices >= self._last_pages[shards]]
         self._check_sizes(touched)
-        return None if copied else _select(flat, rows, out)
-
-    def _shards_of(self, indices: np.ndarray) -> np.ndarray:
-        """Guess as if shards had one size, since a search mispredicts at every step."""
-        shards = np.minimum(indices // self._starts[1], len(self.files) - 1)
-        wrong = (indices < self._starts[shards]) | (indices >= self._starts[shards + 1])
-        shards[wrong] = np.searchsorted(self._starts, indices[wrong], side="right") - 1
-        return shards
+        if not copied:
+            torch.index_select(flat, 0, torch.from_numpy(rows), out=out)
+        return None
 
     def _map(self, shards: list[int]) -> torch.Tensor:
         # No lock, which a forked worker could inherit held. Racing threads all take the first
@@ -179,15 +177,6 @@ class ShardFiles:
             if not count:
                 raise EOFError("it ends early")
             rest, offset = rest[count:], offset + count
-
-
-def _select(flat: torch.Tensor, rows: np.ndarray, out: torch.Tensor) -> None:
-    # Copying waits for one row's address translation at a time. Reading each row's ends first
-    # lets the processor overlap many, which makes the whole a third faster.
-    size, every_byte = flat.shape[1], flat.numpy().reshape(-1)
-    every_byte.take(rows * size)
-    every_byte.take(rows * size + size - 1)
-    torch.index_select(flat, 0, torch.from_numpy(rows), out=out)
 
 
 def _copy_in_kernel(flat: torch.Tensor, rows: np.ndarray, out: torch.Tensor) -> bool:

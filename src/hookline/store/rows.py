@@ -44,6 +44,8 @@ class Rows:
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         """The store's row numbers at these positions of the subset."""
+        if len(self.starts) == 1:
+            return positions + self.starts[0]
         runs = np.searchsorted(self._before, positions, side="right") - 1
         return self.starts[runs] + (positions - self._before[runs])
 

@@ -37,24 +37,27 @@ class Statistics(BaseModel):
         cls, rows: torch.Tensor, stored: torch.Tensor, positions: torch.Tensor | None
     ) -> "Statistics":
         """`rows` is (n, ...) with n > 0, and `stored` is what reading them back will give."""
-        exact = rows.reshape(len(rows), -1).double()
+        largest = max(abs(float(bound)) for bound in torch.aminmax(rows))
+        # float32 takes a third of the time, where its squares neither overflow nor vanish.
+        narrow = rows.dtype != torch.float64 and 1e-6 < largest < 1e12
+        exact = rows.reshape(len(rows), -1).to(torch.float32 if narrow else torch.float64)
         channels = exact.reshape(-1, rows.shape[-1] if rows.ndim > 1 else 1)
         mean = channels.mean(0)
-        norms = torch.linalg.vector_norm(exact, dim=1).cpu().numpy()
+        norms = _norms(exact)
         bins = np.floor(np.log2(np.maximum(norms, _SMALLEST_NORM)) * BINS_PER_OCTAVE).astype(int)
         where = np.zeros(0, int) if positions is None else positions.cpu().numpy()
         tracked = np.flatnonzero((where >= 0) & (where < _POSITIONS_TRACKED))
-        error = 0.0 if stored is rows else float(torch.dist(stored.reshape_as(exact), exact)) ** 2
+        errors = 0 if stored is rows else _norms(stored.reshape_as(exact) - exact)
         return cls.model_construct(
             count=len(channels),
             mean=mean.tolist(),
             variance=(channels - mean).square_().mean(0).tolist(),
-            largest_value=max(abs(float(bound)) for bound in torch.aminmax(rows)),
+            largest_value=largest,
             largest_norm=float(norms.max()),
             norm_histogram={str(b): count for b, count in Counter(bins.tolist()).items()},
             rows_by_position=np.bincount(where[tracked]).tolist(),
             norm_sum_by_position=np.bincount(where[tracked], norms[tracked]).tolist(),
-            squared_error=error,
+            squared_error=float(np.square(errors).sum()),
         )
 
     def __add__(self, other: "Statistics") -> "Statistics":
@@ -94,6 +97,10 @@ class Statistics(BaseModel):
         edge = math.ceil(math.log2(norm) * BINS_PER_OCTAVE)
         count = sum(n for b, n in self.norm_histogram.items() if int(b) >= edge)
         return 2 ** (edge / BINS_PER_OCTAVE), count
+
+
+def _norms(rows: torch.Tensor) -> np.ndarray:
+    return torch.linalg.vector_norm(rows, dim=1).cpu().double().numpy()
 
 
 def _add(first: list, second: list) -> list:
