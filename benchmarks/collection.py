@@ -7,7 +7,8 @@ loaded beforehand, and they take turns: the median of 3 rounds counts. Hookline'
 Full-length data is 192 sequences of 128 tokens, 4 to a batch. The four sites are the outputs of
 blocks 0, 1 and 2 and of block 2's attention. Uneven data is 600 paragraphs, against a loop that
 pads 32 at a time in arrival order, is cut after the site, and saves nothing. Memory is the peak of
-a fresh `hookline collect`.
+a fresh `hookline collect`. That includes freed blocks which `malloc` keeps, whose amount wanders
+by over 100 MB, so a longer run meets a higher peak even though the memory in use stays level.
 """
 
 import itertools
