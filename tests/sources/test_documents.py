@@ -171,7 +171,7 @@ def test_any_table_that_python_writes_is_read_back(tmp_path_factory, texts, deli
         ("a.txt", "ok\nПривет".encode("cp1251"), "line 2: .*another encoding"),  # noqa: RUF001
         ("a.txt", b"some text\nthen \0 more", "line 2: there is a NUL byte"),
         ("a.csv", b"PK\x03\x04 zipped", "a workbook"),
-        ("a.txt.gz", gzip.compress(b"words " * 99)[:-9], "Cannot read .*complete"),
+        ("a.txt.gz", gzip.compress(b"words " * 99, mtime=0)[:-9], "Cannot read .*complete"),
         ("a.parquet", "not parquet", "as Parquet"),
     ],
     ids=lambda value: str(value)[:24],
