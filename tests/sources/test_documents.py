@@ -10,7 +10,7 @@ import sys
 import tracemalloc
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from hookline.errors import HooklineWarning, InputError, MissingExtraError
@@ -140,6 +140,8 @@ texts = st.lists(st.text('ab ,;|\t\n"é😀', min_size=1, max_size=12).filter(st
 
 @given(texts, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
 def test_any_table_that_python_writes_is_read_back(tmp_path_factory, texts, delimiter, quoting):
+    # In TSV, a cell with both can make a file that reads in two ways, which is refused.
+    assume(delimiter != "\t" or not any("\t" in text and "\n" in text for text in texts))
     content = table(delimiter, ["text", "y"], [(text, "1") for text in texts], quoting=quoting)
     path = save(tmp_path_factory.getbasetemp(), "any.csv", content)
     assert read(path, label="y") == [(text, "1") for text in texts]
@@ -152,6 +154,7 @@ def test_any_table_that_python_writes_is_read_back(tmp_path_factory, texts, deli
         ("a.jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "line 2: .*not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"other": "b"}\n', "line 2: there is no column 'text'"),
         ("a.jsonl", '{"text": "a"}\n{"text": 5}\n', "line 2: .*must hold text"),
+        ("a.tsv", 'text\ty\n"a\tb\nc"\t1\n', "read in two ways"),
         ("a.jsonl", '{"text": "a"}\n7\n', "line 2: a record must be an object"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: .*half of a character"),
         ("a.jsonl", '["a", "b"]\n["c"]\n', "line 2: more follows"),

@@ -158,14 +158,20 @@ def _dialect(path: Path, sample: list[str], delimiter: str) -> dict[str, Any]:
         cells = (cell for line in sample for cell in line.rstrip("\n").split("\t"))
         opened = [cell for cell in cells if cell.startswith('"')]
         whole = all(re.fullmatch(r'"[^"]*(""[^"]*)*"', cell) for cell in opened)
-        if not whole and (tabs != {0} or not _parses(path, sample, dialect)):
+        widths = set() if whole else _widths(path, sample, dialect)
+        if tabs != {0} and widths == {count + 1 for count in tabs}:
+            raise InputError(
+                f"{path} can be read in two ways: a cell starts with a quote that is closed on a "
+                "later line, yet every line is also a whole row. Save it as CSV or JSON Lines."
+            )
+        if not whole and (tabs != {0} or not widths):
             return {**dialect, "quoting": csv.QUOTE_NONE}
     return dialect
 
 
-def _parses(path: Path, sample: list[str], dialect: dict[str, Any]) -> bool:
+def _widths(path: Path, sample: list[str], dialect: dict[str, Any]) -> set[int]:
+    """How many cells the rows have; empty if they cannot be read so."""
     try:
-        list(_rows(path, sample, dialect))
+        return {len(cells) for _, cells in _rows(path, sample, dialect)}
     except InputError:
-        return False
-    return True
+        return set()
