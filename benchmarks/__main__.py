@@ -19,6 +19,7 @@ NAMES = [
     "training_step",
     "training_memory",
     "quality",
+    "quality_elsewhere",
     "collection",
     "samples",
     "feeding",
