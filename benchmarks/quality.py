@@ -5,7 +5,7 @@ TopK from 768 to 3,072 latents with k 32, on 512,000 rows of distilgpt2: one pas
 time is the whole call. sparsify (Adam, and its default Signum) and SAELens (its faster, sparse
 mode) each get three learning rates at batches of 1,024, centred rows of unit variance, and a clock
 that runs only during their steps. A latent is unused if it fires on no held-out row. To time
-reaching SAELens's best FVU, Hookline trains on one tenth of the rows, then two, until it gets there.
+reaching SAELens's best FVU, Hookline trains on one tenth of the rows, then two, and so on.
 """
 
 from benchmarks.harness import Figure, activations

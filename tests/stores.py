@@ -5,7 +5,7 @@ import json
 import torch
 
 import hookline as hl
-from hookline._files import json_checksum
+from hookline._sealed import json_checksum
 
 
 def write(path, columns, *, step=None, **options):

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
@@ -28,6 +28,13 @@ def format_bytes(count: float) -> str:
             return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
         count /= 1000
     return f"{count:,.1f} TB"
+
+
+def first_few(items: Iterable[object], most: int, show: Callable[[object], str] = repr) -> str:
+    """A list for a message, which says how many it leaves out."""
+    items = list(items)
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(show, items[:most])) + rest
 
 
 def is_first_rank() -> bool:
@@ -100,3 +107,7 @@ def _log_lines(description: str, total: int | None, done: int) -> Callable[[int]
             say(f"{description}: {done:,} of {total:,}, {left} remaining")
 
     return advance
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

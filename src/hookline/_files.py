@@ -1,20 +1,14 @@
-"""Writes that survive a crash, and reads that notice damage."""
+"""Writes that survive a crash, in folders that hold nothing of anyone else's."""
 
 import errno
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
 
-import pydantic
-import xxhash
-
-from hookline.errors import DamagedFileError, HooklineError, InputError, StateError, WriteError
+from hookline.errors import HooklineError, InputError, StateError, WriteError
 
 PathLike = str | os.PathLike[str]
-Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 TEMPORARY_SUFFIX = ".hookline-tmp"
 LOCK_NAME = ".hookline-lock"
@@ -22,6 +16,8 @@ LOCK_NAME = ".hookline-lock"
 
 def as_path(path: PathLike) -> Path:
     """A path that a user gave, with `~` expanded."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"{path!r:.60} is not a file name. Give a string or a path.")
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
 
 
@@ -94,6 +90,14 @@ def claim_folder(folder: Path, what: str) -> None:
         )
 
 
+def claim_marked_folder(folder: Path, mark: str, what: str) -> None:
+    """`claim_folder`, once: the empty file `mark` tells a later call that the folder is its own."""
+    if not (folder / mark).exists():
+        claim_folder(folder, what)
+        with writing(folder):
+            (folder / mark).touch()
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Be the only writer of `folder`. The system releases the lock if the process dies."""
@@ -112,60 +116,3 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def file_checksum(path: Path) -> str:
-    """The file's XXH3 64-bit hash, in hexadecimal."""
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def json_checksum(content: Any) -> str:
-    """A hash of JSON content that does not depend on key order or spacing."""
-    return xxhash.xxh3_64_hexdigest(
-        json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
-    )
-
-
-def write_sealed(path: Path, content: pydantic.BaseModel) -> None:
-    """Write `content` as JSON with its own checksum, so that any later change shows."""
-    fields = content.model_dump(mode="json")
-    sealed = {**fields, "checksum": json_checksum(fields)}
-    write_atomically(path, json.dumps(sealed, indent=1).encode())
-
-
-def read_sealed(path: Path, model: type[Model], *, version: int, remedy: str) -> Model:
-    """Read what `write_sealed` wrote. `version` is the newest format version that we know."""
-    try:
-        fields = json.loads(path.read_bytes())
-    except OSError as error:
-        raise DamagedFileError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
-    except (ValueError, RecursionError) as error:
-        raise DamagedFileError(f"{path} is not valid JSON ({error}). {remedy}") from error
-    if not isinstance(fields, dict):
-        raise DamagedFileError(f"{path} does not hold a JSON object. {remedy}")
-    found = fields.get("version")
-    if isinstance(found, int) and found > version:
-        raise InputError(
-            f"{path} has format version {found}, and this Hookline reads up to version {version}. "
-            "Upgrade Hookline to open it."
-        )
-    if fields.pop("checksum", None) != json_checksum(fields):
-        raise DamagedFileError(
-            f"{path} does not match its checksum: it was changed after it was written. {remedy}"
-        )
-    try:
-        return model.model_validate(fields)
-    except pydantic.ValidationError as error:
-        raise DamagedFileError(f"{path} is inconsistent ({summarise(error)}). {remedy}") from error
-
-
-def summarise(error: pydantic.ValidationError) -> str:
-    """The first few complaints of a validation error, on one line."""
-    return "; ".join(
-        ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
-        for problem in error.errors()[:3]
-    )

@@ -9,6 +9,12 @@ class InputError(HooklineError, ValueError):
     """An argument, a path or the data is not what was expected."""
 
 
+class NotFoundError(InputError, KeyError):
+    """A store has no such column, or a capture no such site."""
+
+    __str__ = InputError.__str__  # KeyError would put the message in quotes
+
+
 class DamagedFileError(HooklineError, ValueError):
     """A file of a store, an SAE or a checkpoint is missing, cut short or altered."""
 

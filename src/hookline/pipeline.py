@@ -9,7 +9,8 @@ import pydantic
 
 from hookline import sources
 from hookline._console import say
-from hookline._files import PathLike, as_path, claim_folder, read_sealed, write_sealed, writing
+from hookline._files import PathLike, as_path, claim_marked_folder
+from hookline._sealed import read_sealed, write_sealed
 from hookline.analysis.evaluation import Evaluation, evaluate
 from hookline.analysis.passages import Highlight
 from hookline.analysis.report import write_report
@@ -22,8 +23,6 @@ from hookline.sae import SparseAutoencoder
 from hookline.store.codecs import DTypeLike
 from hookline.store.trees import digest
 from hookline.training import choose_config, train_sae
-
-_MARK = ".hookline-run"
 
 
 class RunResult(NamedTuple):
@@ -70,10 +69,8 @@ def run(
                 f"{site!r} matches {len(sites)} sites, and a run takes one. For several, use "
                 "`hookline collect` and then `hookline train`."
             )
-        if comm.get_rank() == 0 and not (root / _MARK).exists():
-            claim_folder(root, "a run")
-            with writing(root):
-                (root / _MARK).touch()
+        if comm.get_rank() == 0:
+            claim_marked_folder(root, ".hookline-run", "a run")
     say(f"Collecting {sites[0]} of {loaded.name}.")
     collect_from(
         loaded,

@@ -13,7 +13,7 @@ import huggingface_hub
 import pytest
 import torch
 
-from hookline._files import json_checksum
+from hookline._sealed import json_checksum
 from hookline.errors import DamagedFileError, InputError, WriteError
 from hookline.sae import Provenance, SparseAutoencoder, SparseAutoencoderConfig, formats
 

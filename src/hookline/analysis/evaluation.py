@@ -8,6 +8,10 @@ import numpy as np
 import torch
 
 from hookline import sources
+from hookline._arguments import (
+    optional_whole_number,
+    whole_number,
+)
 from hookline._console import progress
 from hookline._files import PathLike
 from hookline.analysis.splicing import spliced_losses
@@ -44,6 +48,23 @@ class Evaluation:
         return dataclasses.asdict(self)
 
 
+def in_words(result: Evaluation) -> list[tuple[str, str, str]]:
+    """Each figure's name, value and meaning, for the terminal and for the report."""
+    which = "held-out rows" if result.held_out else "rows (no held-out split applies)"
+    figures = [
+        ("FVU", f"{result.fvu:.3f}", f"of the variance is unexplained, on {result.rows:,} {which}"),
+        ("L0", f"{result.l0:.1f}", "latents fire on a row"),
+        ("Dead", f"{result.dead_fraction:.1%}", "of the latents fire on none"),
+    ]
+    if result.loss_recovered is not None:
+        losses = (
+            f"loss {result.loss_clean:.3f} clean, {result.loss_spliced:.3f} with the SAE, "
+            f"{result.loss_ablated:.3f} ablated"
+        )
+        figures.append(("Loss recovered", f"{result.loss_recovered:.1%}", losses))
+    return figures
+
+
 def evaluate(
     sae: SparseAutoencoder | PathLike,
     store: Store | PathLike,
@@ -62,8 +83,8 @@ def evaluate(
     evenly spread, and about `loss_tokens` tokens for the model's loss (0 skips it). `model`
     stands in for the one that the store names.
     """
-    if rows < 1 or loss_tokens < 0 or (batch_size is not None and batch_size < 1):
-        raise InputError("rows and batch_size must be at least 1, and loss_tokens at least 0.")
+    rows, batch_size = whole_number("rows", rows), optional_whole_number("batch_size", batch_size)
+    loss_tokens = whole_number("loss_tokens", loss_tokens, least=0)
     check_model(model)
     store, sae = as_store(store), as_sae(sae)
     if device is not None:

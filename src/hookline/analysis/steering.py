@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hookline._files import PathLike
 from hookline.errors import HooklineWarning, InputError
 from hookline.hooks import edit, register_hook_to_module
+from hookline.hooks.modes import evaluating
 from hookline.hooks.sites import find_sites
 from hookline.parallel import unwrap
 from hookline.sae import SparseAutoencoder
@@ -65,8 +66,7 @@ def steer(
     with ExitStack() as stack:
         if sae is not None:
             # In training mode BatchTopK would let one position's latents depend on the others.
-            stack.callback(sae.train, sae.training)
-            sae.eval()
+            stack.enter_context(evaluating(sae))
         stack.enter_context(positions.watch())
         stack.enter_context(edit(model, {site: apply}))
         yield

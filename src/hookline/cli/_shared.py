@@ -12,6 +12,7 @@ from hookline._console import is_first_rank, printable
 
 StorePath = Annotated[Path, typer.Argument(metavar="STORE", help="A store's folder.")]
 SaePath = Annotated[str, typer.Argument(metavar="SAE", help="An SAE's folder or hub name.")]
+SaeSite = Annotated[str | None, typer.Option(help="[default: the SAE's own]")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:1... [default: the best present]")

@@ -9,8 +9,6 @@ from hookline._console import format_bytes, is_first_rank
 from hookline.cli._shared import Json, print_json, print_table, print_text
 from hookline.errors import InputError
 
-_WEIGHT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
-
 
 def convert(
     source: Annotated[
@@ -30,7 +28,7 @@ def convert(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an SAE of that format in the folder.")
     ] = False,
-    json: Json = False,
+    as_json: Json = False,
 ) -> None:
     """Write an SAE in another format, or a store in another dtype."""
     from hookline.store.chunks import is_chunk_folder
@@ -39,27 +37,28 @@ def convert(
     if not is_first_rank():
         return
     if not ((Path(source) / MANIFEST).exists() or is_chunk_folder(Path(source))):
-        _convert_sae(source, out, format or "hookline", dtype, overwrite, json)
+        _convert_sae(source, out, format or "hookline", dtype, overwrite, as_json)
     elif format not in (None, "hookline") or overwrite:
         raise InputError(
             f"{source} is a store, and {'--overwrite' if overwrite else '--format'} is for SAEs. "
             "Leave it out, and give a new folder and a --dtype."
         )
     else:
-        _convert_store(source, out, dtype, json)
+        _convert_store(source, out, dtype, as_json)
 
 
 def _convert_sae(
-    source: str, out: Path, format: str, dtype: str | None, overwrite: bool, json: bool
+    source: str, out: Path, format: str, dtype: str | None, overwrite: bool, as_json: bool
 ) -> None:
     import torch
 
     from hookline.sae import formats
+    from hookline.store.codecs import dtype_name
 
     sae = formats.load(source)
     if dtype is not None:
-        if (name := _WEIGHT_DTYPES.get(dtype, dtype)) not in _WEIGHT_DTYPES.values():
-            raise InputError(f"An SAE cannot be {dtype}. Choose from: {', '.join(_WEIGHT_DTYPES)}.")
+        if (name := dtype_name(dtype)) not in ("float16", "bfloat16", "float32"):
+            raise InputError(f"An SAE cannot be {dtype}. Choose from: fp16, bf16, fp32.")
         sae = sae.to(getattr(torch, name))
     formats.save(sae, out, format, overwrite=overwrite)
     config = sae.config
@@ -70,10 +69,10 @@ def _convert_sae(
         "architecture": config.architecture,
         "width": config.n_input_features,
         "latents": config.n_learned_features,
-        "dtype": str(sae.tied_bias.dtype).removeprefix("torch."),
+        "dtype": dtype_name(sae.tied_bias.dtype),
         **sae.provenance.model_dump(include={"model", "site"}),
     }
-    if json:
+    if as_json:
         print_json(result)
     else:
         print_text(
@@ -82,7 +81,7 @@ def _convert_sae(
         )
 
 
-def _convert_store(source: str, out: Path, dtype: str | None, json: bool) -> None:
+def _convert_store(source: str, out: Path, dtype: str | None, as_json: bool) -> None:
     from hookline.store import convert_store, describe
 
     before, after = describe(source), describe(convert_store(source, out, dtype))
@@ -93,7 +92,7 @@ def _convert_store(source: str, out: Path, dtype: str | None, json: bool) -> Non
         }
         for site in after["sites"]
     }
-    if json:
+    if as_json:
         sizes = {"rows": after["rows"], "bytes": after["bytes"], "source_bytes": before["bytes"]}
         print_json({"kind": "store", "path": str(out), **sizes, "sites": sites})
         return

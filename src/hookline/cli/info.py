@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import hookline as hl
-from hookline._console import format_bytes
+from hookline._console import first_few, format_bytes
 from hookline.cli._shared import Json, StorePath, print_json, print_table, print_text
 
 _LOW_HEADROOM = 4
@@ -56,8 +56,7 @@ def _contents(facts: Mapping[str, Any]) -> Iterator[tuple[str, str | None]]:
     yield "Documents", facts["documents"] and f"{facts['documents']:,}"
     yield "Model", " at ".join(filter(None, [facts["model"], facts["revision"]]))
     yield "Data", facts["data"]
-    labels = facts["labels"] or []
-    yield "Labels", ", ".join(labels[:20]) + (f"... ({len(labels):,})" if labels[20:] else "")
+    yield "Labels", first_few(facts["labels"] or [], 20, str)
     yield "Left out", left_out(facts)
 
 

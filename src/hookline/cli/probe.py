@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hookline._console import is_first_rank
+from hookline._console import first_few, is_first_rank
 from hookline.cli._shared import Device, Json, Seed, StorePath, print_json, print_table, print_text
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def probe(
     ] = False,
     seed: Seed = 0,
     device: Device = None,
-    json: Json = False,
+    as_json: Json = False,
 ) -> None:
     """Fit a linear probe on each site, beside a shuffled-label control and a baseline."""
     from hookline.analysis.probe_plot import PLOT, check_probe_folder, save_probes
@@ -65,10 +65,10 @@ def probe(
         seed=seed,
         device=device,
     )
-    if not json:
+    if not as_json:
         _print(probes)
     folders = {} if out is None else save_probes(probes, out, overwrite=overwrite)
-    if json:
+    if as_json:
         listed = [{**found.as_dict(), "path": folders.get(name)} for name, found in probes.items()]
         print_json({"probes": listed, "plot": out and out / PLOT})
     elif out is not None:
@@ -99,5 +99,4 @@ def _print(probes: Mapping[str, "Probe"]) -> None:
     print_table(table, ["Site", *figures, "Penalty"])
     for site, found in probes.items():
         if found.latents:
-            shown = ", ".join(map(str, found.latents[:32])) + ", ..." * (len(found.latents) > 32)
-            print_text(f"\nLatents at {site}, best first: {shown}")
+            print_text(f"\nLatents at {site}, best first: {first_few(found.latents, 32)}")

@@ -10,7 +10,7 @@ import typer
 
 import hookline as hl
 from hookline._console import format_bytes, is_first_rank, printable
-from hookline.cli._shared import Device, Json, SaePath, StorePath, print_json, print_text
+from hookline.cli._shared import Device, Json, SaePath, SaeSite, StorePath, print_json, print_text
 from hookline.defaults import REPORT_LATENTS
 from hookline.errors import InputError
 
@@ -21,7 +21,7 @@ def report(
     sae: SaePath,
     store: StorePath,
     out: Annotated[Path, typer.Option(metavar="PAGE", help="The HTML file to write.")],
-    site: Annotated[str | None, typer.Option(help="[default: the SAE's own]")] = None,
+    site: SaeSite = None,
     latents: Annotated[
         str | None,
         typer.Option(

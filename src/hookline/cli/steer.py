@@ -8,7 +8,7 @@ import typer
 import hookline as hl
 from hookline._console import is_first_rank, printable, say
 from hookline._files import as_path
-from hookline.cli._shared import Device, Json, Seed, print_json
+from hookline.cli._shared import Device, Json, SaeSite, Seed, print_json
 from hookline.errors import InputError
 
 
@@ -31,7 +31,7 @@ def steer(
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.7,
     seed: Seed = 0,
     model: Annotated[str | None, typer.Option(help="[default: the SAE's own]")] = None,
-    site: Annotated[str | None, typer.Option(help="[default: the SAE's own]")] = None,
+    site: SaeSite = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:

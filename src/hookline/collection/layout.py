@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hookline._arguments import (
+    check_choice,
+)
 from hookline.collection.axes import by_position, by_sample, check_samples
 from hookline.collection.runner import Result
 from hookline.errors import InputError
@@ -37,10 +40,9 @@ class Layout:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        if self.rows not in _ROWS:
-            raise InputError(f"rows is {self.rows!r}. Choose one of: {', '.join(_ROWS)}.")
-        if self.pool not in (None, *_POOLS):
-            raise InputError(f"pool is {self.pool!r}. Choose one of: {', '.join(_POOLS)}.")
+        check_choice("rows", self.rows, _ROWS)
+        if self.pool is not None:
+            check_choice("pool", self.pool, _POOLS)
         if self.max_norm is not None and not 0 < self.max_norm < float("inf"):
             raise InputError(f"max_norm is {self.max_norm}, and must be a number above 0.")
         if not (self.keep_first or self.has_positions):

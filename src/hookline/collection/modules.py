@@ -9,6 +9,10 @@ from typing import Any
 
 from torch import nn
 
+from hookline._arguments import (
+    check_choice,
+    length_of,
+)
 from hookline._files import PathLike, as_path
 from hookline.collection.batches import MASK_KEY, BatchReader
 from hookline.collection.job import Job, fill_store
@@ -59,8 +63,7 @@ def collect(
         raise InputError(
             f"dataloader is {dataloader!r:.60}. Give a DataLoader or a list of batches."
         )
-    if format not in ("store", "pt"):
-        raise InputError(f'format is {format!r}. Choose "store" or "pt".')
+    check_choice("format", format, ["store", "pt"])
     if format == "pt" and (layout.has_positions or encoding or max_norm):
         raise InputError('format="pt" keeps whole samples as they are. Use format="store".')
     if device_name is not None:
@@ -74,7 +77,7 @@ def collect(
     reader = BatchReader(
         module, mask_key=mask_key, positions=layout.has_positions, targets=save_target
     )
-    name, batches = type(unwrap(module)).__name__, _length(dataloader)
+    name, batches = type(unwrap(module)).__name__, length_of(dataloader)
     if format == "pt":
         fill_pt_folder(root, runner, map(reader.read, dataloader), layout.extras, batches)
     else:
@@ -98,11 +101,3 @@ def _tasks(dataloader: Iterable[Any], reader: BatchReader, layout: Layout) -> It
         layout.note_labels(batch)
         content = (batch.args, batch.kwargs, batch.mask, batch.targets)
         yield Task(number, digest(content, number), partial(replace, batch))
-
-
-def _length(dataloader: Any) -> int | None:
-    """A `DataLoader` always has `__len__`, and raises from it when its data set has none."""
-    try:
-        return len(dataloader)
-    except (TypeError, NotImplementedError):
-        return None

@@ -13,6 +13,7 @@ from torch import nn
 from hookline._console import say
 from hookline.errors import HooklineError, InputError
 from hookline.hooks import capture
+from hookline.hooks.modes import evaluating
 from hookline.hooks.sites import Site, find_sites
 from hookline.hooks.values import map_tensors
 from hookline.parallel import unwrap
@@ -60,7 +61,7 @@ class Runner:
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
-        with _evaluating(self.model), self._hooks:
+        with evaluating(self.model), _padded_attention(), self._hooks:
             self._capture({site: site for site in self.sites})
             yield
 
@@ -102,18 +103,14 @@ class Runner:
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    # nn.TransformerEncoder's fast path hands its layers nested tensors, which have no row shape.
+def _padded_attention() -> Iterator[None]:
+    """nn.TransformerEncoder's fast path hands its layers nested tensors, which have no rows."""
     fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
     try:
-        torch.backends.mha.set_fastpath_enabled(False)
-        model.eval()
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
-        for module, training in modes.items():
-            module.training = training
 
 
 def weights_fingerprint(model: nn.Module) -> str:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
+from hookline._tensors import first_lost
 from hookline.errors import InputError
 from hookline.feed.buffers import Buffers
 from hookline.feed.permutation import Indices
 from hookline.memory import WholeMemoryTensor
-from hookline.memory.rows import first_lost
 from hookline.store import Column
 
 

@@ -7,6 +7,9 @@ from typing import Any, Self
 
 from torch.utils.data import DataLoader
 
+from hookline._arguments import (
+    length_of,
+)
 from hookline.errors import InputError, StateError
 from hookline.feed import jax_arrays
 from hookline.feed.jax_arrays import Host
@@ -40,7 +43,7 @@ class JaxIterator:
         self.last_batch_policy = _common("last-batch policies", map(_policy, self.pipelines))
         if self._several_devices and any(map(_ends_short, self.pipelines)):
             raise InputError(f"The last-batch policy is PARTIAL. {_EQUAL_BATCHES}")
-        _common("lengths", map(_length, self.pipelines))
+        _common("lengths", map(length_of, self.pipelines))
         self._start_epoch()
         self.batch_size: int = _common(
             "batch sizes", map(self._batch_size, range(self.num_devices))
@@ -268,21 +271,14 @@ def _ends_short(pipeline: Any) -> bool:
     if _policy(pipeline) != LastBatchPolicy.PARTIAL:
         return False
     if isinstance(pipeline, DataLoader) and pipeline.batch_size:
-        return (_length(pipeline.sampler) or 0) % pipeline.batch_size > 0
+        return (length_of(pipeline.sampler) or 0) % pipeline.batch_size > 0
     return isinstance(_source(pipeline), Loader)
-
-
-def _length(pipeline: Any) -> int | None:
-    try:
-        return len(pipeline)
-    except TypeError:  # also from a DataLoader, whose data set may have no length
-        return None
 
 
 def _steps_ahead(pipeline: Any) -> int | None:
     if isinstance(source := _source(pipeline), Loader):  # which may be resuming
         return len(source) - source._upcoming()[1]
-    return _length(pipeline)
+    return length_of(pipeline)
 
 
 def _common(what: str, values: Iterable[Any]) -> Any:

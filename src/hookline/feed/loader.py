@@ -1,6 +1,5 @@
 """The Loader: shuffled, resumable batches of rows."""
 
-import operator
 import warnings
 from collections.abc import Generator, Mapping
 from contextlib import closing
@@ -10,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from hookline._arguments import check_choice, optional_whole_number, whole_number
 from hookline._console import format_bytes
 from hookline.errors import HooklineWarning, InputError, StateError
 from hookline.feed import budget, reading
@@ -76,21 +76,22 @@ class Loader(IterableDataset[Any]):
         if comm is not None:
             check_communicator(comm)
             rank, world_size = comm.get_rank(), comm.get_size()
-        world_size, rank = _integer("world_size", world_size, 1), _integer("rank", rank, 0)
+        world_size, rank = (
+            whole_number("world_size", world_size),
+            whole_number("rank", rank, least=0),
+        )
         if rank >= world_size:
             raise InputError(f"rank is {rank}. With world_size={world_size} it must be below that.")
         if global_batch_size is None:
-            budgeted = _integer("batch_size", batch_size, 1)
+            budgeted = whole_number("batch_size", batch_size)
             batch = budgeted * world_size
         else:
             # As for one rank, so that the window, and with it the order, is the same on any number.
-            budgeted = batch = _integer("global_batch_size", global_batch_size, 1)
-        _check_choice("last_batch_policy", last_batch_policy, [p.value for p in LastBatchPolicy])
-        _check_choice("order", order, ["auto", "exact", "blocked"])
-        self._seed = _integer("seed", seed, None)
-        self._budget = (
-            None if memory_budget is None else _integer("memory_budget", memory_budget, 1)
-        )
+            budgeted = batch = whole_number("global_batch_size", global_batch_size)
+        check_choice("last_batch_policy", last_batch_policy, [p.value for p in LastBatchPolicy])
+        check_choice("order", order, ["auto", "exact", "blocked"])
+        self._seed = whole_number("seed", seed, least=None)
+        self._budget = optional_whole_number("memory_budget", memory_budget)
         self._device = None if device is None else choose_device(device)
         self._table = Table(store, columns, subset, dtype, memory)
         self._schedule = Schedule(
@@ -143,7 +144,7 @@ class Loader(IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next `for` run `epoch`. If a loaded state is within it, that place is kept."""
         upcoming, step = self._upcoming()
-        self._move_to(_integer("epoch", epoch, 0), step if epoch == upcoming else 0)
+        self._move_to(whole_number("epoch", epoch, least=0), step if epoch == upcoming else 0)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values that resume after the last batch handed to the caller, on any rank."""
@@ -251,19 +252,3 @@ class Loader(IterableDataset[Any]):
             return batch
         with torch.cuda.device(self._device):  # else this thread would open a context on GPU 0
             return {name: t.pin_memory() if t.is_cpu else t for name, t in batch.items()}
-
-
-def _integer(name: str, value: Any, least: int | None) -> int:
-    try:
-        whole = isinstance(value, float) and value.is_integer()  # as in memory_budget=2e9
-        number = int(value) if whole else operator.index(value)
-    except TypeError:
-        raise InputError(f"{name} is {value!r}. Give an integer.") from None
-    if least is not None and number < least:
-        raise InputError(f"{name} is {number}. Give {least} or more.")
-    return number
-
-
-def _check_choice(name: str, value: Any, choices: list[str]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} is {value!r}. Choose from {', '.join(map(repr, choices))}.")

@@ -10,7 +10,7 @@ import pydantic
 import torch
 from pydantic import NonNegativeInt
 
-from hookline._files import summarise
+from hookline._sealed import summarise
 from hookline.errors import InputError
 
 VERSION = 1

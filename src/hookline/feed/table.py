@@ -8,7 +8,11 @@ import numpy as np
 import torch
 import xxhash
 
-from hookline._files import PathLike, json_checksum
+from hookline._arguments import (
+    as_list,
+)
+from hookline._files import PathLike
+from hookline._sealed import json_checksum
 from hookline.errors import InputError
 from hookline.feed.columns import ResidentColumn, StoredColumn, output_dtype
 from hookline.memory import WholeMemoryTensor
@@ -50,7 +54,7 @@ class Table:
         else:
             stores = _open(data)
             self.fingerprint = json_checksum([store.fingerprint for store in stores])
-            wanted = _listed(stores[0].choose_site(None) if names is None else names)
+            wanted = as_list(stores[0].choose_site(None) if names is None else names)
             self.columns = {name: _stored_column(stores, name, dtype) for name in wanted}
             if isinstance(subset, list) and any(isinstance(part, Rows) for part in subset):
                 subset = _end_to_end(subset, stores)
@@ -74,10 +78,6 @@ class Table:
 
     def subset_fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(np.stack([self.rows.starts, self.rows.stops]).tobytes())
-
-
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
 
 
 def _open(data: Store | PathLike | Sequence[Store | PathLike]) -> list[Store]:
@@ -130,8 +130,8 @@ def _resident_columns(
     data: Resident | Mapping[str, Resident], names: Names, dtype: torch.dtype | None
 ) -> dict[str, ResidentColumn]:
     if not isinstance(data, Mapping):
-        data = {"data" if names is None else _listed(names)[0]: data}
-    wanted = list(data) if names is None else _listed(names)
+        data = {"data" if names is None else as_list(names)[0]: data}
+    wanted = list(data) if names is None else as_list(names)
     columns = {name: ResidentColumn(name, data.get(name), dtype) for name in wanted}
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) != 1:

@@ -9,6 +9,7 @@ from torch import nn
 from hookline.hooks import values
 from hookline.hooks.eager import eager
 from hookline.hooks.handles import MultiHookHandle, register_hook_to_module
+from hookline.hooks.modes import evaluating
 from hookline.hooks.paths import named_submodules
 from hookline.hooks.sites import is_callable
 from hookline.parallel import unwrap
@@ -35,14 +36,9 @@ def list_sites(model: nn.Module, /, *args: Any, **kwargs: Any) -> list[SiteInfo]
         tensor = None if route is None else values.fetch(output, route)
         shapes[module].append(None if tensor is None or tensor.is_nested else tuple(tensor.shape))
 
-    modes = {module: module.training for module in model.modules()}
     hooks = (register_hook_to_module(module, note, "fwd") for module in set(found.values()))
-    try:
-        with MultiHookHandle.all_or_none(hooks), eager(), torch.no_grad():
-            unwrap(model).eval()(*args, **kwargs)
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    with MultiHookHandle.all_or_none(hooks), eager(), evaluating(model), torch.no_grad():
+        unwrap(model)(*args, **kwargs)
     return [
         SiteInfo(path, type(module).__name__, next(iter(shapes[module]), None), len(shapes[module]))
         for path, module in found.items()

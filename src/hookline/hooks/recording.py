@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hookline.errors import InputError, StateError
+from hookline.errors import InputError, NotFoundError, StateError
 from hookline.hooks import values
 from hookline.hooks.callbacks import EarlyStoppingException
 from hookline.hooks.handles import MethodHook, Removable
@@ -23,10 +23,6 @@ _recorders_lock = threading.Lock()
 
 class _Cut(EarlyStoppingException):
     pass
-
-
-class _MissingSiteError(InputError, KeyError):
-    __str__ = InputError.__str__  # KeyError would put the message in quotes
 
 
 class Recorder(SiteHooks):
@@ -127,13 +123,9 @@ class Captured(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._sites:
-            raise _MissingSiteError(
-                f"{name!r} is not among the sites {values.listed(self._sites)}."
-            )
+            raise NotFoundError(f"{name!r} is not among the sites {values.listed(self._sites)}.")
         if name not in self:
-            raise _MissingSiteError(
-                self._recorder.absence(self._sites[name], self._recorder.latest)
-            )
+            raise NotFoundError(self._recorder.absence(self._sites[name], self._recorder.latest))
         return self._recorder.read(name)
 
     def __contains__(self, name: Any) -> bool:

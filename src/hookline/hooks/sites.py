@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from hookline._arguments import (
+    as_list,
+)
 from hookline.errors import InputError
 from hookline.hooks import values
 from hookline.hooks.paths import (
@@ -105,9 +108,7 @@ def find_sites(model: nn.Module, patterns: str | Iterable[str]) -> list[Site]:
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     known = named_submodules(model)
-    if isinstance(patterns, str) or not isinstance(patterns, Iterable):
-        patterns = [patterns]
-    sites = {site.name: site for pattern in patterns for site in _expand(model, known, pattern)}
+    sites = {site.name: site for one in as_list(patterns) for site in _expand(model, known, one)}
     return list(sites.values())
 
 

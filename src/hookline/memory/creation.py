@@ -5,10 +5,13 @@ from collections.abc import Iterable
 
 import torch
 
+from hookline._arguments import (
+    whole_number,
+)
 from hookline._files import PathLike
 from hookline.errors import InputError
 from hookline.memory.allocation import allocate
-from hookline.memory.layout import Layout, check_dtype, integer
+from hookline.memory.layout import Layout, check_dtype
 from hookline.memory.parts import PartFiles
 from hookline.memory.tensor import WholeMemoryTensor
 from hookline.parallel import Communicator, check_communicator
@@ -56,11 +59,9 @@ def create_wholememory_tensor_from_filelist(
     check_communicator(comm)
     with comm.agree():
         check_dtype(dtype)
-        width = integer(last_dim_size, "last_dim_size")
-        if width < 0:
-            raise InputError(f"last_dim_size is {width}. Give the rows' width, or 0 for 1-D.")
+        width = whole_number("last_dim_size", last_dim_size, least=0)
         files = PartFiles(filelist, max(width, 1) * dtype.itemsize)
-        stride = integer(last_dim_strides, "last_dim_strides")
+        stride = whole_number("last_dim_strides", last_dim_strides, least=-1)
     sizes, strides = ([files.rows, width], [stride, 1]) if width else ([files.rows], [stride])
     tensor = create_wholememory_tensor(
         comm,

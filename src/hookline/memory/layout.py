@@ -95,13 +95,6 @@ def check_dtype(dtype: torch.dtype) -> None:
         )
 
 
-def integer(value: int, name: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise InputError(f"{name} is {value!r}. Give an integer.") from None
-
-
 def integers(values: Iterable[int], name: str) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, values))

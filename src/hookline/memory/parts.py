@@ -10,9 +10,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hookline._files import PathLike, atomic_path, writing
+from hookline._arguments import (
+    as_list,
+    whole_number,
+)
+from hookline._files import PathLike, as_path, atomic_path, writing
+from hookline._tensors import as_bytes
 from hookline.errors import DamagedFileError, InputError, WriteError
-from hookline.memory.layout import Layout, integer
+from hookline.memory.layout import Layout
 from hookline.parallel import Communicator
 
 # Rows that cannot go straight between a file and their place pass through a buffer of this size.
@@ -23,9 +28,7 @@ class PartFiles:
     """Files read as one run of rows. Only one is open at a time, so there may be any number."""
 
     def __init__(self, filelist: PathLike | Iterable[PathLike], row_bytes: int) -> None:
-        if isinstance(filelist, str | bytes) or not isinstance(filelist, Iterable):
-            filelist = [filelist]
-        self.paths = [as_path(name) for name in filelist]
+        self.paths = [as_path(name) for name in as_list(filelist)]
         if not self.paths:
             raise InputError("The list of files is empty. Name at least one.")
         self.row_bytes = row_bytes
@@ -43,7 +46,7 @@ class PartFiles:
             place.copy_(self._read(torch.empty(place.shape, dtype=rows.dtype), first + start))
 
     def _read(self, rows: Tensor, first: int) -> Tensor:
-        missing = _buffer(rows)
+        missing = as_bytes(rows).numpy().data
         while missing:
             number = bisect_right(self.starts, first) - 1
             count = min(self.starts[number + 1] - first, len(missing) // self.row_bytes)
@@ -74,7 +77,7 @@ def load(
     """Fill `mine`, this rank's rows. Nothing changes on any rank unless the files fit."""
     rank, ranks = comm.get_rank(), comm.get_size()
     with comm.agree():
-        stripe = integer(round_robin_size, "round_robin_size")
+        stripe = whole_number("round_robin_size", round_robin_size, least=0)
         files = PartFiles(filelist, layout.row_bytes)
         count = _share(files.rows, layout, rank, stripe)
     sizes = [(path.name, stop) for path, stop in zip(files.paths, files.starts[1:], strict=True)]
@@ -108,18 +111,12 @@ def save(comm: Communicator, mine: Tensor, filename: PathLike) -> None:
         temporary.open("wb") as file,
     ):
         for rows in mine.split(step):
-            file.write(_buffer(rows.cpu().contiguous()))
+            file.write(as_bytes(rows.cpu()).numpy().data)
 
 
 def part_name(prefix: PathLike, part: int, count: int) -> str:
     as_path(prefix)
     return f"{os.fspath(prefix)}_part_{part}_of_{count}"
-
-
-def as_path(name: object) -> Path:
-    if not isinstance(name, str | os.PathLike):
-        raise InputError(f"{name!r} is not a file name. Give a string or a path.")
-    return Path(name)
 
 
 def _count_rows(path: Path, row_bytes: int) -> int:
@@ -143,8 +140,6 @@ def _count_rows(path: Path, row_bytes: int) -> int:
 
 def _share(rows: int, layout: Layout, rank: int, stripe: int) -> int:
     """How many of the files' `rows` go to `rank`."""
-    if stripe < 0:
-        raise InputError(f"round_robin_size is {stripe}. Give a number of rows, or 0 for none.")
     if rows > layout.shape[0]:
         raise InputError(
             f"The files hold {rows:,} rows, and the tensor only {layout.shape[0]:,}. "
@@ -177,10 +172,3 @@ def _read_stripes(files: PartFiles, mine: Tensor, rank: int, ranks: int, stripe:
         span = torch.empty(int(wanted[-1]) + 1, *mine.shape[1:], dtype=mine.dtype)
         files.read_into(span, first)
         place.copy_(span[wanted])
-
-
-def _buffer(rows: Tensor) -> memoryview:
-    """The bytes of contiguous host rows, not a copy."""
-    if not rows.numel():
-        return memoryview(b"")
-    return rows.as_strided((rows.numel(),), (1,)).view(torch.uint8).numpy().data

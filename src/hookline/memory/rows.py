@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookline._tensors import first_lost
 from hookline.errors import InputError
 from hookline.memory.allocation import empty
 from hookline.memory.layout import Layout
@@ -47,25 +48,6 @@ def converted(values: Tensor, dtype: torch.dtype) -> Tensor:
     if (lost := first_lost(values, result)) is not None:
         raise InputError(f"The value {lost:g} does not fit in {dtype}. Choose a wider dtype.")
     return result
-
-
-def first_lost(values: Tensor, result: Tensor) -> float | None:
-    """A value that overflowed or wrapped as `values` became `result`. Rounding loses none."""
-    if result.dtype == values.dtype or not values.numel():
-        return None
-    if not result.is_floating_point():
-        whole = values.double().trunc() if values.is_floating_point() else values.long()
-        lost = values[result.to(whole.dtype) != whole]
-    elif _is_wider(result, values) or torch.stack(result.aminmax()).isfinite().all():
-        return None
-    else:
-        lost = values[result.isinf() & values.isfinite()]
-    return float(lost[0]) if len(lost) else None
-
-
-def _is_wider(floats: Tensor, other: Tensor) -> bool:
-    largest = torch.finfo(other.dtype).max if other.is_floating_point() else 2.0**64
-    return torch.finfo(floats.dtype).max >= largest
 
 
 def select(held: Tensor, indices: Tensor) -> Tensor:

@@ -7,11 +7,14 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+from hookline._arguments import (
+    optional_whole_number,
+)
 from hookline._files import PathLike
 from hookline.errors import InputError, StateError
 from hookline.memory import parts, rows
 from hookline.memory.exchange import Exchange
-from hookline.memory.layout import Layout, check_dtype, integer
+from hookline.memory.layout import Layout, check_dtype
 from hookline.parallel import Communicator
 
 
@@ -140,9 +143,7 @@ class WholeMemoryTensor:
     def from_file_prefix(self, file_prefix: PathLike, part_count: int | None = None) -> None:
         """Load what `to_file_prefix` wrote on `part_count` ranks; by default, on as many as now."""
         with self._comm.agree():
-            count = self._comm.get_size() if part_count is None else part_count
-            if integer(count, "part_count") < 1:
-                raise InputError(f"part_count is {count}. Give the number of part files.")
+            count = optional_whole_number("part_count", part_count) or self._comm.get_size()
             names = [parts.part_name(file_prefix, part, count) for part in range(count)]
         self.from_filelist(names)
 

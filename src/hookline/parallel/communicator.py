@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hookline._tensors import as_bytes
 from hookline.errors import InputError, StateError
 
 Item = TypeVar("Item")
@@ -27,7 +28,8 @@ _NOT_REDUCED = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 class Communicator:
     """Every rank must make the same collective calls in the same order. On one rank they are free.
 
-    Creating one over a process group is itself collective.
+    Creating one over a process group is itself collective. Rows travel as bytes, since back ends
+    refuse some dtypes, such as int16.
     """
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
@@ -125,7 +127,7 @@ class Communicator:
         parts = [torch.empty_like(mine) for _ in lengths]
         if mine.numel():
             with self._talking() as group:
-                dist.all_gather([_bytes(part) for part in parts], _bytes(mine), group)
+                dist.all_gather([as_bytes(part) for part in parts], as_bytes(mine), group)
         return torch.cat([part[:n] for part, n in zip(parts, lengths, strict=True)]).to(
             tensor.device
         )
@@ -146,8 +148,8 @@ class Communicator:
         row_bytes = mine.shape[1:].numel() * mine.element_size()
         with self._talking() as group:
             dist.all_to_all_single(
-                _bytes(theirs),
-                _bytes(mine),
+                as_bytes(theirs),
+                as_bytes(mine),
                 [count * row_bytes for count in received],
                 [count * row_bytes for count in sent],
                 group,
@@ -247,13 +249,6 @@ def _unstaged(staged: Tensor, tensor: Tensor) -> Tensor:
     if staged.data_ptr() != tensor.data_ptr():
         tensor.detach().copy_(staged)
     return tensor
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    """Back ends refuse some dtypes, such as int16, and all of them carry bytes."""
-    if not tensor.numel():
-        return tensor.new_empty(0, dtype=torch.uint8)
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _portable(error: Exception) -> Exception:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
-from hookline._files import summarise
+from hookline._sealed import summarise
 from hookline.errors import InputError
 from hookline.sae.architectures import architecture_named
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from hookline._console import first_line
 from hookline._extras import import_extra
 from hookline.errors import InputError
-from hookline.sources.hub import first_line
 from hookline.sources.records import Columns, Record, find_column
 
 _ROWS_AT_ONCE = 256

@@ -1,10 +1,10 @@
 """`open_data`: whatever the user names, as batches for their model."""
 
-import numbers
 import os
 from collections.abc import Sequence
 from typing import Any
 
+from hookline._arguments import optional_whole_number
 from hookline._files import PathLike
 from hookline.errors import InputError
 from hookline.sources import prose
@@ -43,9 +43,11 @@ def open_data(
     """
     usual = _CPU_BATCH_TOKENS if model.device.type == "cpu" else _GPU_BATCH_TOKENS
     options: dict[str, Any] = {
-        "tokens": _positive("tokens", tokens),
-        "batch_size": _positive("batch_size", batch_size),
-        "batch_tokens": None if batch_size else _positive("batch_tokens", batch_tokens) or usual,
+        "tokens": optional_whole_number("tokens", tokens),
+        "batch_size": optional_whole_number("batch_size", batch_size),
+        "batch_tokens": None
+        if batch_size
+        else optional_whole_number("batch_tokens", batch_tokens) or usual,
         "keep_special": keep_special,
         "whole_documents": whole_documents,
     }
@@ -73,7 +75,7 @@ def open_data(
 
     framing = choose_framing(
         model,
-        _positive("context", context),
+        optional_whole_number("context", context),
         whole=whole_documents,
         keep_first=keep_first,
         keep_special=keep_special,
@@ -86,14 +88,6 @@ def open_data(
     }
     documents = read_documents(places, columns) if places else prose.python_prose()
     return TextSource(model, documents, framing, description or prose.DESCRIPTION, options)
-
-
-def _positive(name: str, value: int | None) -> int | None:
-    if value is None:
-        return None
-    if not isinstance(value, numbers.Integral) or value < 1:
-        raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
-    return int(value)
 
 
 def _places(data: Any) -> list[str]:

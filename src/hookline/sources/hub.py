@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hookline._files import PathLike, as_path, file_checksum, json_checksum
+from hookline._console import first_line
+from hookline._files import PathLike, as_path
+from hookline._sealed import file_checksum, json_checksum
 from hookline.errors import HooklineError, InputError
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
@@ -27,10 +29,6 @@ def quiet() -> Iterator[None]:
     finally:
         logging.set_verbosity(level)
         logging._tqdm_active = bars
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 @dataclass(frozen=True)

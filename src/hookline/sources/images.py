@@ -12,7 +12,7 @@ import xxhash
 from torch import Tensor
 
 from hookline._console import progress
-from hookline._files import file_checksum
+from hookline._sealed import file_checksum
 from hookline.errors import InputError
 from hookline.sources.batch import Batch
 from hookline.sources.files import find_files

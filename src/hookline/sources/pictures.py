@@ -9,9 +9,10 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from hookline._console import first_line
 from hookline._files import PathLike
 from hookline.errors import InputError
-from hookline.sources.hub import first_line, locate
+from hookline.sources.hub import locate
 
 
 def read_image(path: PathLike) -> Image.Image:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hookline._console import say
+from hookline._console import first_few, say
 from hookline.errors import InputError
 
 RECORD_LIMIT = 16_000_000  # Characters.
@@ -54,8 +54,7 @@ def find_column(wanted: str, names: Iterable[str], where: str) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    shown = ", ".join(repr(name[:40]) for name in names[:12])
-    return f"{shown} and {len(names) - 12} more" if len(names) > 12 else shown or "none"
+    return first_few((name[:40] for name in names), 12) or "none"
 
 
 @dataclass(frozen=True)

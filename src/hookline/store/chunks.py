@@ -1,6 +1,5 @@
 """pytorch_probing's format: one `.pt` file per batch, and `info.json`."""
 
-import json
 import zipfile
 from collections.abc import Mapping
 from functools import lru_cache
@@ -9,14 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt
 
-from hookline._files import atomic_path, summarise, write_atomically
+from hookline._files import atomic_path, write_atomically
+from hookline._sealed import read_json
+from hookline._tensors import as_bytes
 from hookline.errors import DamagedFileError, InputError
 from hookline.store.codecs import plan_columns
 from hookline.store.manifest import Manifest, Provenance, Shard
 from hookline.store.mapping import MOST_MAPPED_SHARDS, spans
-from hookline.store.trees import as_bytes, digest, is_texts, leaves, map_leaves
+from hookline.store.trees import digest, is_texts, leaves, map_leaves
 
 INFO = "info.json"
 OUTPUTS = "intercepted_outputs"
@@ -48,23 +49,15 @@ def write_info(root: Path, info: Info) -> None:
     write_atomically(root / INFO, info.model_dump_json().encode())
 
 
-def _read_info(path: Path) -> Info:
-    try:
-        return Info.model_validate(json.loads(path.read_bytes()))
-    except FileNotFoundError:
-        problem = "is missing, so the collection did not finish"
-    except ValidationError as error:
-        problem = f"is inconsistent ({summarise(error)})"
-    except (OSError, ValueError) as error:
-        problem = f"cannot be read ({error})"
-    raise DamagedFileError(f"{path} {problem}. {_REMEDY}")
-
-
 class Chunks:
     """A folder of chunks, each mapped into memory once. Chunks may be of any sizes."""
 
     def __init__(self, root: Path) -> None:
-        self.root, self.info = root, _read_info(root / INFO)
+        if not (root / INFO).exists():
+            raise DamagedFileError(
+                f"{root / INFO} is missing, so the collection did not finish. {_REMEDY}"
+            )
+        self.root, self.info = root, read_json(root / INFO, Info, _REMEDY)
         self.parts = [OUTPUTS, *(part for part in EXTRAS if getattr(self.info, f"has_{part}"))]
         self.load = lru_cache(MOST_MAPPED_SHARDS)(self._load)
         counts = [self._count(number) for number in range(self.info.n_chunk)]

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from hookline._tensors import as_bytes
 from hookline.errors import InputError
 from hookline.store.manifest import ITEM_BYTES, Calibration, ColumnSpec
 from hookline.store.statistics import Statistics
-from hookline.store.trees import as_bytes
 
 DTypeLike = str | torch.dtype | None
 

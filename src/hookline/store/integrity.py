@@ -5,7 +5,7 @@ from pathlib import Path
 
 import xxhash
 
-from hookline._files import file_checksum
+from hookline._sealed import file_checksum
 from hookline.errors import DamagedFileError
 from hookline.store.manifest import REPAIR, ShardFile
 

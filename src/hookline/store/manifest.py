@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from hookline._files import read_sealed, write_sealed
+from hookline._sealed import read_sealed, write_sealed
 from hookline.errors import HooklineError, InputError
 from hookline.store.statistics import Statistics
 

@@ -3,6 +3,7 @@
 import difflib
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 
 from hookline._console import progress
 from hookline._files import PathLike, as_path
-from hookline.errors import DamagedFileError, InputError
+from hookline.errors import DamagedFileError, InputError, NotFoundError
 from hookline.store import sequences, splits
 from hookline.store.chunks import ChunkRows, Chunks, is_chunk_folder
 from hookline.store.column import Column, RawRows
@@ -61,7 +62,7 @@ class Store:
     def __getitem__(self, name: str) -> Column:
         if name not in self:
             close = difflib.get_close_matches(str(name), self.columns, n=1)
-            raise NoSuchColumnError(
+            raise NotFoundError(
                 f"{self.path} has no column {name!r}. "
                 + (f"Did you mean {close[0]!r}? " if close else "")
                 + f"It has: {', '.join(self.columns)}."
@@ -159,10 +160,6 @@ class Store:
         return raise_problems(problems)
 
 
-class NoSuchColumnError(InputError, KeyError):
-    __str__ = InputError.__str__
-
-
 def committed_records(root: Path) -> list[Record]:
     return [read_record(path) for path in sorted((root / RECORDS).glob("*.json"))]
 
@@ -200,3 +197,15 @@ def open_store(path: PathLike, *, unfinished: bool = False) -> Store:
 
 def as_store(store: Store | PathLike) -> Store:
     return store if isinstance(store, Store) else open_store(store)
+
+
+def matching_columns(
+    store: Store, patterns: Iterable[str], among: Sequence[str] | None = None
+) -> list[str]:
+    """Each pattern as a column's name, or else as a glob over `among` (by default the sites)."""
+    names = []
+    for pattern in patterns:
+        sites = store.sites if among is None else among
+        matches = [site for site in sites if fnmatchcase(site, pattern)]
+        names += matches if matches and pattern not in store else [store[pattern].name]
+    return names

@@ -14,7 +14,8 @@ from typing import Self
 import torch
 import xxhash
 
-from hookline._files import publish, temporary_name, write_atomically, write_sealed, writing
+from hookline._files import publish, temporary_name, write_atomically, writing
+from hookline._sealed import write_sealed
 from hookline.errors import InputError
 from hookline.store import sequences
 from hookline.store.codecs import Codec, Encoded

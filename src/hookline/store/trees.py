@@ -7,6 +7,8 @@ import numpy as np
 import torch
 import xxhash
 
+from hookline._tensors import as_bytes
+
 
 def is_texts(value: Any) -> bool:
     """Whether this is a batch of strings, the way a `DataLoader` collates them."""
@@ -30,12 +32,6 @@ def leaves(tree: Any, name: str = "") -> dict[str, Any]:
     return found
 
 
-def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor's values in row-major order, as flat uint8."""
-    # An axis of length 1 counts as contiguous with any stride, which `view` would refuse.
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
 def digest(tree: Any, seed: int = 0) -> int:
     """A 64-bit hash of the names, shapes, dtypes and values in `tree`."""
     hashed = xxhash.xxh3_64(seed=seed)
@@ -44,7 +40,7 @@ def digest(tree: Any, seed: int = 0) -> int:
             hashed.update(repr((name, leaf.shape, leaf.tolist())).encode())
         elif isinstance(leaf, torch.Tensor) and not torch.nn.parameter.is_lazy(leaf):
             hashed.update(f"{name} {leaf.dtype} {list(leaf.shape)}".encode())
-            if leaf.numel() and not leaf.is_meta:
+            if not leaf.is_meta:
                 hashed.update(as_bytes(leaf.detach().to_dense().cpu()).numpy().data)
         # Other objects may print their address, which differs from run to run.
         elif isinstance(leaf, str | bytes | int | float) or is_texts(leaf):

@@ -9,6 +9,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from hookline._arguments import (
+    optional_whole_number,
+)
 from hookline._files import PathLike, as_path
 from hookline.errors import DamagedFileError, InputError, StateError
 from hookline.store import draft
@@ -36,8 +39,7 @@ class StoreWriter:
         labels: Sequence[str] | None = None,
         resume: bool = False,
     ) -> None:
-        if shard_rows is not None and shard_rows < 1:
-            raise InputError(f"shard_rows is {shard_rows}, and must be at least 1.")
+        shard_rows = optional_whole_number("shard_rows", shard_rows)
         self.path = as_path(path)
         self.rows = 0
         self._dtype, self._shard_rows = storage_dtype(dtype), shard_rows

@@ -9,8 +9,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from hookline._arguments import (
+    as_list,
+    check_choice,
+    whole_number,
+)
 from hookline._console import progress, say
-from hookline._files import PathLike, as_path
+from hookline._files import PathLike, as_path, claim_marked_folder
 from hookline.errors import InputError
 from hookline.feed import Loader
 from hookline.memory import WholeMemoryTensor
@@ -21,7 +26,7 @@ from hookline.training import run_folder
 from hookline.training.checkpoints import Position
 from hookline.training.learner import Learner
 from hookline.training.metrics import Destination, check_destinations
-from hookline.training.planning import Plan, make_recipe, whole_number
+from hookline.training.planning import Plan, make_recipe
 from hookline.training.recipe import Recipe
 from hookline.training.run import Run
 
@@ -107,14 +112,12 @@ class _Settings:
 
     @property
     def destinations(self) -> Sequence[Destination]:
-        return (
-            [self.log_to] if isinstance(self.log_to, str) or callable(self.log_to) else self.log_to
-        )
+        return as_list(self.log_to)
 
     def check(self, has_folder: bool) -> None:
         check_destinations(self.destinations, has_folder)
-        if self.memory not in (None, *_MEMORY_TYPES):
-            raise InputError(f"memory is {self.memory!r}. Choose 'shared' or 'distributed'.")
+        if self.memory is not None:
+            check_choice("memory", self.memory, _MEMORY_TYPES)
         if self.checkpoint_every is not None:
             whole_number("checkpoint_every", self.checkpoint_every)
             if not has_folder:
@@ -125,7 +128,7 @@ class _Trainer:
     def __init__(self, store: Store | PathLike, settings: _Settings) -> None:
         self._settings, self._comm = settings, get_global_communicator()
         with self._comm.agree():
-            whole_number("seed", settings.seed, least=0)
+            settings.seed = whole_number("seed", settings.seed, least=0)
             self._store = as_store(store)
             self._device = choose_device(settings.device)
             self._rows = self._store.split(settings.holdout, settings.seed)[0]
@@ -140,7 +143,7 @@ class _Trainer:
         comm.check_same([recipe.model_dump() for recipe in recipes], "training settings")
         with comm.agree():
             if sweep is not None and comm.get_rank() == 0:
-                run_folder.claim_sweep(sweep)
+                claim_marked_folder(sweep, ".hookline-sweep", "a sweep of SAEs")
         # The caller may be inside inference mode or autocast, and neither suits a trainer.
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))

@@ -8,21 +8,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import pydantic
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from hookline._files import (
-    file_checksum,
-    json_checksum,
-    read_sealed,
-    sync,
-    temporary_name,
-    write_sealed,
-    writing,
-)
+from hookline._files import sync, temporary_name, writing
+from hookline._sealed import json_checksum, read_sealed, write_sealed
 from hookline.errors import DamagedFileError, HooklineWarning
 from hookline.parallel import Communicator
-from hookline.sae.formats.files import Seal, write_tensors
+from hookline.sae.formats.files import Seal, mapped_tensors, write_tensors
 from hookline.training.recipe import Recipe
 from hookline.training.state import State, share_of
 
@@ -146,18 +138,12 @@ def _read_part(path: Path, seal: Seal, theirs: slice, states: list[State]) -> No
     """Copy the latents that a part and this rank have in common."""
     mine = states[0].share
     start, stop = max(mine.start, theirs.start), min(mine.stop, theirs.stop)
-    try:
-        if path.stat().st_size != seal.bytes or file_checksum(path) != seal.checksum:
-            raise DamagedFileError(f"{path} is damaged: it does not match its checksum.")
-        with safe_open(path, "pt") as part:
-            for name, tensor, divided in _tensors(states):
-                saved = part.get_tensor(name)
-                if divided:
-                    saved = saved[start - theirs.start : stop - theirs.start]
-                    tensor = tensor[start - mine.start : stop - mine.start]
-                if saved.shape != tensor.shape:
-                    raise DamagedFileError(f"{path} holds {name} in the wrong shape.")
-                tensor.copy_(saved)
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise DamagedFileError(f"Cannot read {path}: {cause}.") from error
+    with mapped_tensors(path, "", seal) as part:
+        for name, tensor, divided in _tensors(states):
+            saved = part.get(name)
+            if saved is not None and divided:
+                saved = saved[start - theirs.start : stop - theirs.start]
+                tensor = tensor[start - mine.start : stop - mine.start]
+            if saved is None or saved.shape != tensor.shape:
+                raise DamagedFileError(f"{path} lacks {name}, or holds it in the wrong shape.")
+            tensor.copy_(saved)

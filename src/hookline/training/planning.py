@@ -3,16 +3,20 @@
 import math
 import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from itertools import product
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
+from hookline._arguments import (
+    as_list,
+    whole_number,
+)
 from hookline._files import PathLike
 from hookline.errors import InputError
 from hookline.sae import Provenance, SparseAutoencoderConfig
 from hookline.sae.architectures import ARCHITECTURES, Penalised, Selecting
 from hookline.store import Column, Store, as_store
+from hookline.store.reader import matching_columns
 from hookline.training import recipe as defaults
 from hookline.training.recipe import Recipe, choose_config
 
@@ -35,10 +39,10 @@ def plan_sweep(
     store = as_store(store)
     plans: dict[str, Plan] = {}
     for site, architecture, width, k in product(
-        [site for pattern in _listed(sites, None) for site in _matching(store, pattern)],
-        _listed(architectures, "topk"),
-        _listed(latents, None),
-        _listed(ks, None),
+        matching_columns(store, as_list(sites or ())) or [store.choose_site(None)],
+        as_list(architectures) or ["topk"],
+        as_list(latents) or [None],
+        as_list(ks) or [None],
     ):
         config = choose_config(
             store, site, architecture=architecture, latents=width, k=k, **options
@@ -50,15 +54,6 @@ def plan_sweep(
             name += "_"
         plans[name] = site, config
     return plans
-
-
-def _listed(values: Any, default: Any) -> list[Any]:
-    return [values] if isinstance(values, str | Integral | None) else list(values) or [default]
-
-
-def _matching(store: Store, pattern: str | None) -> list[str]:
-    matches = [site for site in store.sites if pattern and fnmatchcase(site, pattern)]
-    return matches if matches and pattern not in store else [store.choose_site(pattern)]
 
 
 def make_recipe(
@@ -105,13 +100,6 @@ def make_recipe(
         learning_rate=learning_rate,
         steps=steps,
     )
-
-
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-    if isinstance(value, bool) or not whole or not least <= value < 2**62:
-        raise InputError(f"{name} is {value!r}. Give a whole number from {least} up, below 2**62.")
-    return int(value)
 
 
 def _check_trainable(config: SparseAutoencoderConfig) -> None:

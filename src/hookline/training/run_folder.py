@@ -8,7 +8,8 @@ from typing import Literal
 
 import pydantic
 
-from hookline._files import claim_folder, locked, read_sealed, write_sealed, writing
+from hookline._files import claim_folder, locked
+from hookline._sealed import read_sealed, write_sealed
 from hookline.errors import DamagedFileError
 from hookline.parallel import Communicator
 from hookline.sae import SparseAutoencoder, formats
@@ -19,21 +20,12 @@ VERSION = 1
 RECORD = "training.json"
 CHECKPOINTS = "checkpoints"
 _REMEDY = "Restore it from a copy, or delete {folder} to train from the start."
-_SWEEP_MARK = ".hookline-sweep"
 
 
 class _Record(pydantic.BaseModel, frozen=True, extra="forbid"):
     version: Literal[1] = 1
     recipe: Recipe
     finished: bool
-
-
-def claim_sweep(folder: Path) -> None:
-    """Take `folder` for the subfolders of several runs."""
-    if not (folder / _SWEEP_MARK).exists():
-        claim_folder(folder, "a sweep of SAEs")
-        with writing(folder):
-            (folder / _SWEEP_MARK).touch()
 
 
 @contextmanager

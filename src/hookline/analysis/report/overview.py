@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hookline._files import PathLike
-from hookline.analysis.evaluation import Evaluation
+from hookline.analysis.evaluation import Evaluation, in_words
 from hookline.analysis.examples import Examples
 from hookline.analysis.plots import histogram_plot, line_plot
 from hookline.analysis.report.page import note
@@ -42,7 +42,7 @@ def describe(
         "model": _without_folders(origin.model or str(store.path)),
         "site": examples.site,
         "facts": facts + ([_without_folders(origin.data)] if origin.data else []),
-        "figures": _figures(evaluation) if evaluation else [],
+        "figures": in_words(evaluation) if evaluation else [],
         "curves": _curves(Path(metrics)) if metrics else [],
         "densities": _densities(examples),
     }
@@ -51,22 +51,6 @@ def describe(
 def _without_folders(name: str) -> str:
     """A page gets passed around, and its author's folders mean nothing elsewhere."""
     return ", ".join(Path(one).name if Path(one).is_absolute() else one for one in name.split(", "))
-
-
-def _figures(result: Evaluation) -> list[tuple[str, str, str]]:
-    rows = f"{result.rows:,} {'held-out rows' if result.held_out else 'rows, none held out'}"
-    figures = [
-        ("Variance unexplained", f"{result.fvu:.3f}", f"FVU on {rows}"),
-        ("Active latents", f"{result.l0:.1f}", "L0, the mean for a row"),
-        ("Dead latents", f"{result.dead_fraction:.1%}", "fire on none of those rows"),
-    ]
-    if result.loss_recovered is not None:
-        losses = (
-            f"{result.loss_clean:.3f} clean, {result.loss_spliced:.3f} spliced, "
-            f"{result.loss_ablated:.3f} ablated"
-        )
-        figures.append(("Loss recovered", f"{result.loss_recovered:.1%}", losses))
-    return figures
 
 
 def _curves(path: Path) -> list[str]:

@@ -12,7 +12,8 @@ import pydantic
 import safetensors.torch
 from torch import Tensor
 
-from hookline._files import TEMPORARY_SUFFIX, claim_folder, file_checksum, sync, writing
+from hookline._files import TEMPORARY_SUFFIX, claim_folder, sync, writing
+from hookline._sealed import file_checksum
 from hookline.errors import DamagedFileError, InputError
 
 WEIGHTS = "weights.safetensors"
@@ -42,6 +43,13 @@ def write_tensors(
 
 
 def read_tensors(path: Path, remedy: str, seal: Seal | None = None) -> dict[str, Tensor]:
+    with mapped_tensors(path, remedy, seal) as tensors:
+        # Copied, because mapped weights would change or vanish with their file.
+        return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+@contextmanager
+def mapped_tensors(path: Path, remedy: str, seal: Seal | None) -> Iterator[dict[str, Tensor]]:
     try:
         size = path.stat().st_size
         if seal is not None and size != seal.bytes:
@@ -53,8 +61,7 @@ def read_tensors(path: Path, remedy: str, seal: Seal | None = None) -> dict[str,
                 f"{path} does not match its checksum: it was changed or replaced after it was "
                 f"written. {remedy}"
             )
-        # Copied, because mapped weights would change or vanish with their file.
-        return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+        yield safetensors.torch.load_file(path)
     except OSError as error:
         raise DamagedFileError(
             f"Cannot read {path}: {error.strerror or error}. {remedy}"

@@ -9,7 +9,6 @@ import pydantic
 import safetensors
 from torch import Tensor
 
-from hookline._files import Model, summarise
 from hookline.errors import DamagedFileError, InputError
 from hookline.sae.config import Provenance, SparseAutoencoderConfig
 from hookline.sae.formats.files import check_shapes, write_tensors
@@ -22,17 +21,6 @@ Names = Mapping[str, str]
 CONFIG = "cfg.json"
 _TRANSPOSED = ("W_enc", "W_dec")
 _PROVENANCE = "hookline_provenance"
-
-
-def read_config(path: Path, model: type[Model]) -> Model:
-    try:
-        return model.model_validate(json.loads(path.read_bytes()))
-    except OSError as error:
-        raise DamagedFileError(f"Cannot read {path}: {error.strerror}. {REMEDY}") from error
-    except pydantic.ValidationError as error:
-        raise DamagedFileError(f"{path} is inconsistent ({summarise(error)}). {REMEDY}") from error
-    except (ValueError, RecursionError) as error:
-        raise DamagedFileError(f"{path} is not valid JSON ({error}). {REMEDY}") from error
 
 
 def make_config(path: Path, *sizes: int | None, **options: Any) -> SparseAutoencoderConfig:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from hookline._console import first_line
 from hookline.errors import InputError
 
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?")
@@ -35,7 +36,7 @@ def download(name: HubName, files: Iterable[PurePosixPath]) -> Path:
             name.repository, revision=name.revision, allow_patterns=patterns
         )
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        cause = first_line(error)
         raise InputError(
             f"{name.repository} is not a folder here, and fetching it from the Hugging Face hub "
             f"failed ({cause}). Check the spelling and the connection; a private or gated "

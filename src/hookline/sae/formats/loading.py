@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
+from hookline._console import first_few
 from hookline._files import PathLike, as_path
 from hookline.errors import DamagedFileError, InputError
 from hookline.sae.formats import foreign, gemma_scope, hub, native, saelens, sparsify, state_dict
@@ -85,8 +86,7 @@ def _holders(files: Iterable[PurePath]) -> list[str]:
 
 def _no_sae(place: str, choices: list[str]) -> InputError:
     if choices:
-        more = f", and {len(choices) - 5} more" if len(choices) > 5 else ""
-        return InputError(f"{place} is not one SAE. Choose from: {', '.join(choices[:5])}{more}.")
+        return InputError(f"{place} is not one SAE. Choose from: {first_few(choices, 5, str)}.")
     return InputError(
         f"{place} holds no SAE: it has none of {', '.join(_READERS)}. Give the folder that "
         "`hookline train` or another library saved."

@@ -5,7 +5,7 @@ from typing import Literal
 
 import pydantic
 
-from hookline._files import read_sealed, write_sealed
+from hookline._sealed import read_sealed, write_sealed
 from hookline.sae.config import Provenance, SparseAutoencoderConfig
 from hookline.sae.formats.files import WEIGHTS, Seal, read_tensors, write_tensors
 from hookline.sae.formats.weights import REMEDY, assemble

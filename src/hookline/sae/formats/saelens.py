@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import pydantic
 from torch import Tensor
 
+from hookline._sealed import read_json
 from hookline.errors import DamagedFileError, HooklineWarning, InputError
 from hookline.sae.config import Provenance, SparseAutoencoderConfig
 from hookline.sae.formats import foreign
@@ -63,7 +64,7 @@ class _Scaler(pydantic.BaseModel):
 
 def read(folder: Path) -> SparseAutoencoder:
     path = folder / WEIGHTS
-    theirs = foreign.read_config(folder / CONFIG, _Config)
+    theirs = read_json(folder / CONFIG, _Config, REMEDY)
     architecture = _architecture(theirs, folder / CONFIG)
     scale = _input_scale(theirs, folder)
     config = _config(theirs, architecture, folder / CONFIG)
@@ -122,7 +123,7 @@ def _input_scale(theirs: _Config, folder: Path) -> float:
     if how not in (True, "expected_average_only_in"):
         raise unsupported(folder / CONFIG, f"normalize_activations={how!r}", _USE_THERE)
     if (folder / SCALER).exists() and (
-        scale := foreign.read_config(folder / SCALER, _Scaler).scaling_factor
+        scale := read_json(folder / SCALER, _Scaler, REMEDY).scaling_factor
     ):
         return scale
     raise InputError(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pydantic
 
+from hookline._sealed import read_json
 from hookline.errors import DamagedFileError, InputError
 from hookline.sae.config import Provenance
 from hookline.sae.formats import foreign
@@ -43,10 +44,10 @@ class _Run(pydantic.BaseModel):
 
 
 def read(folder: Path) -> SparseAutoencoder:
-    path, theirs = folder / WEIGHTS, foreign.read_config(folder / CONFIG, _Config)
+    path, theirs = folder / WEIGHTS, read_json(folder / CONFIG, _Config, REMEDY)
     run = _Run()
     with suppress(DamagedFileError):  # It is optional, and may be another program's.
-        run = foreign.read_config(folder.absolute().parent / RUN, _Run)
+        run = read_json(folder.absolute().parent / RUN, _Run, REMEDY)
     refused = {
         "a transcoder (transcode)": theirs.transcode or run.transcode,
         "a skip connection (skip_connection)": theirs.skip_connection,

@@ -9,7 +9,9 @@ import pydantic
 import torch
 from torch import Tensor, nn
 
-from hookline._files import PathLike, as_path, read_sealed, write_sealed
+from hookline._console import first_few
+from hookline._files import PathLike, as_path
+from hookline._sealed import read_sealed, write_sealed
 from hookline.errors import DamagedFileError, InputError
 from hookline.sae import Provenance, SparseAutoencoder, SparseAutoencoderConfig
 from hookline.sae.formats import files
@@ -128,9 +130,8 @@ class Probe(nn.Module):
         # The command line has only strings to give.
         names = [str(choice) for choice in choices]
         if label not in choices and label not in names:
-            shown = ", ".join(map(repr, choices[:20])) + ", ..." * (len(choices) > 20)
             asked = "has several directions" if label is None else f"has no label {label!r}"
-            raise InputError(f"This probe {asked}. Choose from: {shown}.")
+            raise InputError(f"This probe {asked}. Choose from: {first_few(choices, 20)}.")
         vector = self.weight[choices.index(label) if label in choices else names.index(str(label))]
         if self.labels:
             vector = vector - self.weight.mean(0)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookline._console import first_few
 from hookline.errors import HooklineWarning, InputError
 from hookline.store import Rows, Store
 from hookline.training.probes.probe import Label
@@ -228,7 +229,7 @@ def _classes(
 def _warn_of(absent: list[Label], split: str) -> None:
     effect = "is not measured on" if split == "test" else "can never predict"
     if absent:
-        shown = ", ".join(map(repr, absent[:5])) + ", ..." * (len(absent) > 5)
+        shown = first_few(absent, 5)
         warnings.warn(
             f"No {split} row has {len(absent)} of the labels ({shown}), so the probe {effect} "
             "them. Collect more documents with those labels, or try another seed.",

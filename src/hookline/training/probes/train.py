@@ -5,12 +5,17 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hookline._arguments import (
+    as_list,
+    check_choice,
+    optional_whole_number,
+    whole_number,
+)
 from hookline._console import progress
 from hookline._files import PathLike
 from hookline.errors import InputError
@@ -19,6 +24,7 @@ from hookline.parallel import choose_device
 from hookline.sae import SparseAutoencoder
 from hookline.sae.applying import as_sae, fitting_column
 from hookline.store import Store, as_store
+from hookline.store.reader import matching_columns
 from hookline.training.probes.features import Features, Reader
 from hookline.training.probes.latents import choose_latents
 from hookline.training.probes.losses import Logistic, Loss, Squared
@@ -75,7 +81,8 @@ def train_probes(
     by `store.partition(split, seed)`, and `subset` (a mask or row numbers) keeps some of them.
     Features are kept in memory up to `memory_budget` bytes, and the rest are read at every pass.
     """
-    _check(method, penalty, continuous, sae, k, seed)
+    k, seed = optional_whole_number("k", k), whole_number("seed", seed, least=0)
+    _check(method, penalty, continuous, sae, k)
     store, device = as_store(store), choose_device(device)
     if sae is not None:
         sae = copy.deepcopy(as_sae(sae)).eval().to(device)
@@ -111,29 +118,18 @@ def train_probes(
 
 
 def _check(
-    method: str | None,
-    penalty: float | None,
-    continuous: bool | None,
-    sae: object,
-    k: int | None,
-    seed: int,
+    method: str | None, penalty: float | None, continuous: bool | None, sae: object, k: int | None
 ) -> None:
-    if method is not None and method not in _LOSSES:
-        raise InputError(
-            f"No probe method is called {method!r}. Choose from: {', '.join(_LOSSES)}."
-        )
+    if method is not None:
+        check_choice("method", method, _LOSSES)
     if continuous and method not in (None, "ridge"):
         raise InputError(f"The {method} method needs classes. Use ridge for a continuous target.")
     if penalty is not None and method == "means":
         raise InputError("The means method has no penalty. Leave it out.")
     if penalty is not None and not 0 < penalty < math.inf:
         raise InputError(f"penalty is {penalty}. Give a positive number, or leave it out.")
-    if k is not None and (sae is None or k < 1):
-        raise InputError(
-            f"k is {k}, and counts an SAE's latents. Give an SAE and a k of 1 or more."
-        )
-    if seed < 0:
-        raise InputError(f"seed is {seed}. Give 0 or more.")
+    if k is not None and sae is None:
+        raise InputError(f"k is {k}, and counts an SAE's latents. Give an SAE, or leave k out.")
 
 
 def _check_sae(sae: SparseAutoencoder, store: Store, sites: list[str], k: int | None) -> None:
@@ -152,11 +148,7 @@ def _sites(store: Store, wanted: str | Sequence[str] | None, target: Target) -> 
     others = [site for site in store.sites if not (isinstance(target, str) and site == target)]
     found = [site for site in others if store[site].dtype.is_floating_point]
     if wanted is not None:
-        chosen = []
-        for pattern in [wanted] if isinstance(wanted, str) else wanted:
-            matches = [site for site in found if fnmatchcase(site, pattern)]
-            chosen += matches if matches and pattern not in store else [store[pattern].name]
-        found = chosen
+        found = matching_columns(store, as_list(wanted), among=found)
     if isinstance(target, str) and target in found:
         raise InputError(
             f"{target!r} is the target, so it cannot also be the site to probe. Choose a site "

@@ -1,0 +1,83 @@
+"""Reads that notice damage: checksums, and JSON that is checked against a model."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+import xxhash
+
+from hookline._files import write_atomically
+from hookline.errors import DamagedFileError, InputError
+
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+
+def file_checksum(path: Path) -> str:
+    """The file's XXH3 64-bit hash, in hexadecimal."""
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def json_checksum(content: Any) -> str:
+    """A hash of JSON content that does not depend on key order or spacing."""
+    return xxhash.xxh3_64_hexdigest(
+        json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
+    )
+
+
+def write_sealed(path: Path, content: pydantic.BaseModel) -> None:
+    """Write `content` as JSON with its own checksum, so that any later change shows."""
+    fields = content.model_dump(mode="json")
+    sealed = {**fields, "checksum": json_checksum(fields)}
+    write_atomically(path, json.dumps(sealed, indent=1).encode())
+
+
+def read_sealed(path: Path, model: type[Model], *, version: int, remedy: str) -> Model:
+    """Read what `write_sealed` wrote. `version` is the newest format version that we know."""
+    fields = _parse(path, remedy)
+    if not isinstance(fields, dict):
+        raise DamagedFileError(f"{path} does not hold a JSON object. {remedy}")
+    found = fields.get("version")
+    if isinstance(found, int) and found > version:
+        raise InputError(
+            f"{path} has format version {found}, and this Hookline reads up to version {version}. "
+            "Upgrade Hookline to open it."
+        )
+    if fields.pop("checksum", None) != json_checksum(fields):
+        raise DamagedFileError(
+            f"{path} does not match its checksum: it was changed after it was written. {remedy}"
+        )
+    return _validate(path, fields, model, remedy)
+
+
+def read_json(path: Path, model: type[Model], remedy: str) -> Model:
+    """Read another program's file, which has no checksum."""
+    return _validate(path, _parse(path, remedy), model, remedy)
+
+
+def _parse(path: Path, remedy: str) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise DamagedFileError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
+    except (ValueError, RecursionError) as error:
+        raise DamagedFileError(f"{path} is not valid JSON ({error}). {remedy}") from error
+
+
+def _validate(path: Path, fields: Any, model: type[Model], remedy: str) -> Model:
+    try:
+        return model.model_validate(fields)
+    except pydantic.ValidationError as error:
+        raise DamagedFileError(f"{path} is inconsistent ({summarise(error)}). {remedy}") from error
+
+
+def summarise(error: pydantic.ValidationError) -> str:
+    """The first few complaints of a validation error, on one line."""
+    return "; ".join(
+        ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
+        for problem in error.errors()[:3]
+    )
