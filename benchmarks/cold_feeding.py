@@ -8,6 +8,7 @@ the rise in the peak resident size of a fresh process, mapped files included. Mi
 different documents in a batch, for 10⁹ rows in documents of 128, with the default budget.
 """
 
+import math
 import multiprocessing
 import os
 import resource
@@ -54,8 +55,8 @@ def _peak_resident() -> int:
 
 def _measure(path: Path, budget: int, rounds: int) -> list[Figure]:
     column = hl.open_store(path)["x"]
-    shards = int(np.searchsorted(column.starts * column.row_bytes, 4 * budget))
-    files, rows = column.files[:shards], int(column.starts[shards])
+    shards = math.ceil(4 * budget / column.nbytes * SHARDS)
+    files, rows = column.files[:shards], shards * ROWS // SHARDS
     size = rows * column.row_bytes
     loader = hl.Loader(path, "x", BATCH, subset=range(rows), memory_budget=budget)
     contenders = {"disk": lambda: _read_in_order(files), "loader": lambda: drain(loader)}

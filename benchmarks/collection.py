@@ -24,7 +24,7 @@ import torch
 
 import hookline as hl
 from benchmarks.harness import CACHE, MODEL, SITE, Figure, median_seconds, peak_megabytes
-from hookline.sources import LoadedModel
+from hookline.sources import LoadedModel, inputs
 from hookline.sources.prose import python_prose
 
 CONTEXT, SEQUENCES, BATCH, ROUNDS = 128, 192, 4, 3
@@ -129,7 +129,9 @@ def uneven(model: LoadedModel, text: str, fresh: Callable[[], Path]) -> list[Fig
         for one in paragraphs
         for part in torch.tensor(model.tokenizer.encode(one, verbose=False)).split(CONTEXT)
     ]
-    padded = [model.pad(sequences[start : start + 32]) for start in range(0, len(sequences), 32)]
+    padded = [
+        inputs.pad(model, sequences[start : start + 32]) for start in range(0, len(sequences), 32)
+    ]
     batches = [{key: one.kwargs[key] for key in ("input_ids", "attention_mask")} for one in padded]
     padding = 1 - sum(map(len, sequences)) / sum(batch["input_ids"].numel() for batch in batches)
     contenders = {

@@ -26,7 +26,7 @@ def assert_same_rows(first, second, **tolerance):
             first[name][:], second[name][:], **{"atol": 0, "rtol": 0} | tolerance
         )
     assert first.fingerprint == second.fingerprint
-    assert first.manifest.left_out == second.manifest.left_out
+    assert hl.describe(first)["left_out"] == hl.describe(second)["left_out"]
 
 
 def flip_a_bit(path):

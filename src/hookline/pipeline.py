@@ -12,7 +12,7 @@ from hookline._console import say
 from hookline._files import PathLike, as_path, claim_marked_folder
 from hookline._sealed import read_sealed, write_sealed
 from hookline.analysis.evaluation import Evaluation, evaluate
-from hookline.analysis.passages import Highlight
+from hookline.analysis.highlights import Highlight
 from hookline.analysis.report import write_report
 from hookline.collection import collect_from
 from hookline.defaults import MODEL, RUN_TOKENS

@@ -57,7 +57,8 @@ def test_only_held_out_documents_count(tmp_path):
     store = write(tmp_path / "a", {"x": rows, "document": torch.arange(1000) // 10})
     sae = linear_sae(3, 0)
     sae.provenance = Provenance(store_fingerprint=store.fingerprint, holdout=0.1, seed=4)
-    held = rows[next(store.split(0.1, 4)[1].batches(1000))]
+    held_out = store.split(0.1, 4)[1]
+    held = rows[held_out.take(np.arange(len(held_out)))]
     result = hl.evaluate(sae, store)
     assert (result.rows, result.held_out) == (100, True)
     assert result.fvu == pytest.approx(

@@ -4,7 +4,8 @@ import torch
 
 from hookline import SparseAutoencoder, SparseAutoencoderConfig, StoreWriter
 from hookline.analysis import examples
-from hookline.analysis.examples import AFTER, BEFORE, BINS, find_examples, tickets
+from hookline.analysis.examples import find_examples
+from hookline.analysis.picks import AFTER, BEFORE, BINS, tickets
 from hookline.errors import HooklineWarning, InputError
 from hookline.sae import Provenance
 

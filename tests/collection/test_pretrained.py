@@ -48,7 +48,7 @@ def test_text_rows_and_what_is_left_out(gpt2, tmp_path):
     assert_rows_are_the_models(gpt2, store)
     kept = sorted(zip(store["document"][:].tolist(), store["token"][:].tolist(), strict=True))
     assert gpt2.tokenizer.decode([token for _, token in kept]) == "bcdefghjklmnoprstvwx"
-    left_out = store.manifest.left_out
+    left_out = hl.describe(store)["left_out"]
     assert (left_out["first_position"], left_out["special"], store.documents) == (5, 1, 2)
 
 
@@ -96,7 +96,7 @@ def test_a_mean_is_over_the_kept_positions(gpt2, tmp_path):
     options = {"sites": site, "pool": "mean", "dtype": "fp32"}
     store = hl.open_store(hl.collect_from(gpt2, data, out=tmp_path / "kept", **options))
     torch.testing.assert_close(store[site][:], states[[1, 3, 4]].mean(0, keepdim=True))
-    left_out = store.manifest.left_out
+    left_out = hl.describe(store)["left_out"]
     assert [left_out[why] for why in ("first_position", "special", "empty_sample")] == [2, 1, 1]
     options |= {"keep_first": True, "keep_special": True}
     store = hl.open_store(hl.collect_from(gpt2, data, out=tmp_path / "all", **options))
@@ -132,7 +132,7 @@ def test_patches_of_a_folder_of_images(tmp_path, name):
         expected = own_activations(model, store.sites[0], **inputs)[1:]
         torch.testing.assert_close(store[store.sites[0]][rows], expected, atol=1e-3, rtol=1e-3)
         assert {store.labels[i] for i in store["target"][rows]} == {file.split("/")[-2]}
-    assert store.documents == store.manifest.left_out["special"] == 2
+    assert store.documents == hl.describe(store)["left_out"]["special"] == 2
 
 
 @pytest.mark.hub

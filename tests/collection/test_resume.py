@@ -140,7 +140,7 @@ def test_only_damaged_shards_are_rebuilt(tmp_path, unbroken, small_shards):
     store = hl.open_store(tmp_path)
     flip_a_bit(store["1"].files[1])
     store["position"].files[-1].unlink()
-    bad = [store.manifest.shards[1], store.manifest.shards[-1]]
+    bad = [store._manifest.shards[1], store._manifest.shards[-1]]
     assert worker.collect(tmp_path) == [n for one in bad for n in range(one.start, one.stop)]
     assert_resumes(tmp_path, unbroken)
 

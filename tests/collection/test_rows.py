@@ -132,14 +132,14 @@ def test_tokens_under_a_mask_padded_on_either_side(collect):
     assert store["document"][9:].tolist() == [4, 4, 4, 5, 5, 7, 7, 7, 7]
     assert "".join(store.labels[i] for i in store["target"][9:]) == "bbbaacccc"
     assert store.sequences([5])[0].tolist() == [6, 7]
-    assert store.manifest.left_out == {"padding": 14}
+    assert hl.describe(store)["left_out"] == {"padding": 14}
 
 
 def test_labels_per_token_follow_their_tokens(collect):
     batch = {**PADDED, "labels": IDS + 100}
     store = collect(Encoder(), "mix", [batch], rows="tokens", keep_first=False, save_target=True)
     assert store["target"][:].tolist() == [101, 102, 107, 113, 114, 115]
-    assert store.manifest.left_out == {"padding": 7, "first_position": 3}
+    assert hl.describe(store)["left_out"] == {"padding": 7, "first_position": 3}
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_pooling_counts_real_tokens_only(collect, pool, reduce):
     expected = torch.stack([reduce(hidden[i][MASK[i].bool()]) for i in (0, 1, 3)])
     torch.testing.assert_close(store["mix"][:], expected)
     assert [store.labels[i] for i in store["target"][:]] == ["b", "a", "c"]
-    assert store.manifest.left_out["empty_sample"] == 1
+    assert hl.describe(store)["left_out"]["empty_sample"] == 1
 
 
 def test_max_norm_drops_a_row_from_every_column_and_counts_it(collect):
@@ -161,7 +161,7 @@ def test_max_norm_drops_a_row_from_every_column_and_counts_it(collect):
     batches = zip(x.split(3), torch.arange(5).split(3), strict=True)
     store = collect(nn.Sequential(nn.Identity()), "0", batches, max_norm=10, save_target=True)
     assert (store["0"][:].tolist(), store["target"][:].tolist()) == ([[1], [2]], [0, 2])
-    assert store.manifest.left_out == {"max_norm": 3}
+    assert hl.describe(store)["left_out"] == {"max_norm": 3}
 
 
 def test_inputs_and_nested_predictions_are_saved_untouched(tmp_path):
@@ -228,7 +228,7 @@ def test_pooling_can_leave_out_the_first_position(collect):
     store = collect(model, "mix", [PADDED], pool="mean", keep_first=False)
     expected = torch.stack([hidden[i][MASK[i].bool()][1:].mean(0) for i in (0, 1, 3)])
     torch.testing.assert_close(store["mix"][:], expected)
-    assert store.manifest.left_out["first_position"] == 3
+    assert hl.describe(store)["left_out"]["first_position"] == 3
 
 
 def test_a_site_without_positions_is_its_own_pool(collect):

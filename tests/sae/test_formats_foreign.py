@@ -19,6 +19,8 @@ from tests.sae.test_formats import KINDS, ORIGIN, assert_same, make
 os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
 import sparsify
 
+from hookline.sae.applying import check_fits
+
 X = torch.randn(50, 6, generator=torch.Generator().manual_seed(1)) * 2 + 1
 LENS = {
     "standard": (sae_lens.StandardSAE, sae_lens.StandardSAEConfig),
@@ -114,9 +116,9 @@ def test_reads_topk_from_before_saelens_6(tmp_path):
     assert (ours.config.architecture, ours.config.k) == ("topk", 2)
     assert_computes(ours, theirs.encode(X), theirs(X))
     assert ours.provenance == Provenance(model="openai-community/gpt2", site="transformer.h.7")
-    ours.check_fits(6, "gpt2", "transformer.h.7")
+    check_fits(ours, 6, "gpt2", "transformer.h.7")
     with pytest.warns(HooklineWarning, match="site"):
-        ours.check_fits(6, "gpt2", "transformer.h.8")
+        check_fits(ours, 6, "gpt2", "transformer.h.8")
 
     path, scale = tmp_path / "sae_weights.safetensors", torch.rand(12) + 0.5
     tensors = safetensors.torch.load(path.read_bytes())

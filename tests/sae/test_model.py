@@ -5,6 +5,7 @@ import torch
 import hookline as hl
 from hookline.errors import HooklineWarning, InputError
 from hookline.sae import Provenance
+from hookline.sae.applying import check_fits
 
 Config = hl.SparseAutoencoderConfig
 OPTIONS = {"relu": {}, "topk": {"k": 3}, "batchtopk": {"k": 3}, "jumprelu": {}, "gated": {}}
@@ -117,12 +118,12 @@ def test_half_precision_rows_and_empty_batches_are_taken():
 def test_another_width_is_an_error_and_another_site_a_warning():
     sae = random_sae("relu")
     sae.provenance = Provenance(model="distilbert/distilgpt2", site="h.2")
-    sae.check_fits(6, "distilgpt2", "h.2:output")
+    check_fits(sae, 6, "distilgpt2", "h.2:output")
     with pytest.raises(InputError, match=r"\(\.\.\., 6\), but got \(2, 5\)"):
         sae(torch.zeros(2, 5))
     with pytest.raises(InputError, match="6 wide"):
-        sae.check_fits(5)
+        check_fits(sae, 5)
     with pytest.warns(HooklineWarning, match="site 'h.2'.*'h.3'"):
-        sae.check_fits(6, None, "h.3")
+        check_fits(sae, 6, None, "h.3")
     with pytest.warns(HooklineWarning, match="model"):
-        sae.check_fits(6, "someone/distilgpt2", "h.2")
+        check_fits(sae, 6, "someone/distilgpt2", "h.2")

@@ -7,9 +7,10 @@ import transformers
 from PIL import Image
 
 from hookline.errors import HooklineWarning, InputError
-from hookline.sources import PatchViewer, load_model, open_data
+from hookline.sources import PatchViewer, inputs, load_model, open_data
 from hookline.sources.pictures import read_image
 from tests import tiny
+from tests.sources.batches import kept_in
 
 
 def test_pixels_labels_and_special_tokens(dinov2, tmp_path):
@@ -18,7 +19,7 @@ def test_pixels_labels_and_special_tokens(dinov2, tmp_path):
     assert torch.cat([batch.documents for batch in source]).tolist() == list(range(12))
     for batch in source:
         assert dinov2.run(batch)[0].shape[:2] == batch.mask.shape
-        assert batch.kept.tolist() == [[False] * 3 + [True] * 16] * len(batch.documents)
+        assert kept_in(batch).tolist() == [[False] * 3 + [True] * 16] * len(batch.documents)
         assert list(batch.exclude) == ["special"]
         for row, document in enumerate(batch.documents):
             path = Path(source.items[document])
@@ -32,7 +33,7 @@ def test_pixels_labels_and_special_tokens(dinov2, tmp_path):
 
 def test_the_limit_is_exact_and_draws_from_all_classes(dinov2, tmp_path):
     source = open_data(dinov2, tiny.images(tmp_path), tokens=90, batch_size=4)
-    assert source.rows == sum(int(batch.kept.sum()) for batch in source) == 90
+    assert source.rows == sum(int(kept_in(batch).sum()) for batch in source) == 90
     assert {Path(item).parent.name for item in source.items} == {"blue", "red"}
     assert not source.exhausted
     assert open_data(dinov2, tmp_path, tokens=193).exhausted
@@ -53,7 +54,7 @@ def test_a_convolutional_model_has_no_positions(tmp_path):
     model = load_model(tiny.save_model(tmp_path / "m", model_class, config, tiny.image_processor()))
     source = open_data(model, tiny.images(tmp_path / "images", 3), batch_size=3)
     assert (source.rows, source[0].mask, source[0].exclude) == (3, None, {})
-    assert model.run(source[0])[0].shape == (3, 8, 4, 4)
+    assert inputs.run(model, source[0])[0].shape == (3, 8, 4, 4)
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "P", "RGBA", "CMYK", "I;16", "I", "F"])

@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from hookline.errors import InputError
-from hookline.sources import load_model, load_tokenizer, open_data
+from hookline.sources import inputs, language, load_model, load_tokenizer, open_data
 from tests import tiny
 
 SMALL = {
@@ -34,7 +34,7 @@ def test_kinds_and_default_sites(gpt2, bert, dinov2):
     ]
     assert not gpt2.module.training
     assert bert.module.pooler is None  # The checkpoint has none, so it would be random.
-    assert bert.unembedding() is None
+    assert language.unembedding(bert) is None
     with pytest.raises(InputError, match="needs a causal language model"):
         bert.generate("cat")
     assert load_tokenizer(gpt2.name, gpt2.revision).encode("ab") == gpt2.tokenizer.encode("ab")
@@ -50,10 +50,10 @@ def test_the_unembedding_gives_the_logits(tmp_path, capfd, name):
     torch.nn.init.normal_(norm.weight)
     seen = []
     norm.register_forward_pre_hook(lambda _, args: (seen.append(args[0] * 100 + 1), seen[-1])[1])
-    batch = model.example()
-    logits, [states] = model.logits(batch.tokens, batch.mask), seen
+    batch = inputs.example(model)
+    logits, [states] = language.logits(model, batch.tokens, batch.mask), seen
     centred = states - states.mean(-1, True) * isinstance(norm, torch.nn.LayerNorm)
-    expected = states @ model.unembedding().T / centred.square().mean(-1, True).sqrt()
+    expected = states @ language.unembedding(model).T / centred.square().mean(-1, True).sqrt()
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-3)
 
 
@@ -74,13 +74,13 @@ def test_generate(gpt2):
 
 def test_other_families(tmp_path):
     roberta = load_model(build(tmp_path / "a", "RobertaForMaskedLM", max_position_embeddings=34))
-    assert (roberta.causal, roberta.max_context) == (False, 32)
+    assert (roberta.causal, inputs.max_context(roberta)) == (False, 32)
     assert open_data(roberta, tokens=50).options["context"] == 32
     t5 = load_model(
         build(tmp_path / "b", "T5ForConditionalGeneration", num_decoder_layers=4, d_ff=8)
     )
     assert t5.default_site() == "encoder.block.1"
-    assert t5.run(t5.example()).encoder_last_hidden_state.shape == (1, 16, 16)
+    assert inputs.run(t5, inputs.example(t5)).encoder_last_hidden_state.shape == (1, 16, 16)
     headless = load_model(build(tmp_path / "c", "LlamaModel"))
     assert (headless.causal, headless.default_site()) == (False, "layers.1")
     with pytest.raises(InputError, match="only 50 embeddings"):

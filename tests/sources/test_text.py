@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hookline.errors import HooklineWarning, InputError
-from hookline.sources import open_data, sequences, token_texts, tokens
+from hookline.sources import inputs, open_data, sequences, token_texts, tokens
 from hookline.sources.prose import python_prose
 from hookline.sources.records import Document
 from tests import tiny
+from tests.sources.batches import kept_in
 
 
 def save(folder, texts, labels=None):
@@ -28,7 +29,7 @@ def in_reading_order(source):
         int(batch.sequences[row]): (
             int(batch.documents[row]),
             batch.tokens[row, mask].tolist(),
-            batch.kept[row, mask].tolist(),
+            kept_in(batch)[row, mask].tolist(),
         )
         for batch in source
         for row, mask in enumerate(batch.mask)
@@ -53,7 +54,7 @@ def test_sequences_hold_every_token_once(request, tmp_path, name, wrapped):
         number: model.tokenizer.encode(record["text"], add_special_tokens=False)
         for number, record in enumerate(records)
     }
-    assert source.rows == sum(int(batch.kept.sum()) for batch in source)
+    assert source.rows == sum(int(kept_in(batch).sum()) for batch in source)
     for batch in source:
         named = [source.labels[target] for target in batch.targets]
         assert named == [records[document]["label"] for document in batch.documents]
@@ -65,7 +66,7 @@ def test_padding_does_not_change_activations(request, tmp_path, name):
     batch = open_data(model, tiny.corpus(tmp_path, 6), batch_size=20)[0]
     assert not batch.mask.all()
     assert not batch.kwargs.get("use_cache")
-    together = model.run(batch)[0]
+    together = inputs.run(model, batch)[0]
     for row, mask in enumerate(batch.mask):
         alone = model.module(batch.tokens[row, mask][None])[0][0]
         torch.testing.assert_close(together[row, mask], alone, atol=1e-4, rtol=1e-4)
@@ -93,7 +94,9 @@ def test_the_token_limit_is_exact(request, tmp_path, name, keep):
     total = open_data(model, path, **options).rows
     for limit in range(1, total + 2):
         source = open_data(model, path, tokens=limit, **options)
-        assert source.rows == sum(int(batch.kept.sum()) for batch in source) == min(limit, total)
+        assert (
+            source.rows == sum(int(kept_in(batch).sum()) for batch in source) == min(limit, total)
+        )
         assert source.exhausted == (limit > total)
         if name == "bert" and not keep:
             assert in_reading_order(source)[-1][1][-1] == model.tokenizer.sep_token_id

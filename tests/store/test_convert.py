@@ -23,7 +23,7 @@ def test_conversion_changes_only_the_dtype(tmp_path):
     assert all(map(torch.equal, after.sequences([0, 5]), before.sequences([0, 5])))
     for fact in ("labels", "fingerprint", "documents"):
         assert getattr(after, fact) == getattr(before, fact)
-    assert after.manifest.left_out == before.manifest.left_out
+    assert hl.describe(after)["left_out"] == hl.describe(before)["left_out"]
 
 
 def test_a_pt_folder_becomes_a_store(tmp_path):

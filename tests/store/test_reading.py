@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import hookline as hl
 from hookline.errors import InputError
-from hookline.store import Rows, mapping
+from hookline.store import mapping
+from hookline.store.rows import as_rows
 from tests.stores import write
 
 ROWS = torch.arange(103 * 6, dtype=torch.float32).view(103, 2, 3)
@@ -85,15 +86,15 @@ def test_more_shards_than_open_files(tmp_path, monkeypatch, most_mapped):
 
 @given(st.lists(st.booleans(), min_size=1, max_size=40))
 def test_rows_are_the_masks_true_places(mask):
-    rows = Rows.of(np.array(mask), len(mask))
+    rows = as_rows(np.array(mask), len(mask))
     assert rows.take(np.arange(len(rows))).tolist() == np.flatnonzero(mask).tolist()
 
 
 def test_a_subset_cannot_repeat_or_overrun():
     with pytest.raises(InputError, match="Row 3 is chosen twice"):
-        Rows.of([3, 1, 3], 5)
+        as_rows([3, 1, 3], 5)
     with pytest.raises(IndexError):
-        Rows.of(range(6), 5)
+        as_rows(range(6), 5)
 
 
 def numbers(rows):

@@ -2,6 +2,7 @@ import json
 import os
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -109,7 +110,7 @@ def test_held_out_rows_leave_no_trace(tmp_path):
     x, document = planted.rows(400), torch.arange(400) // 10
     first = planted.store(tmp_path / "first", x=x, document=document)
     held_out = first.split(0.25, seed=3)[1]
-    x[next(held_out.batches(400))] = 1e3
+    x[held_out.take(np.arange(len(held_out)))] = 1e3
     second = planted.store(tmp_path / "second", x=x, document=document)
     saes = [hl.train_sae(store, holdout=0.25, seed=3, **SHORT) for store in (first, second)]
     planted.assert_same(*saes)

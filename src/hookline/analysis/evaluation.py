@@ -22,6 +22,7 @@ from hookline.sae import SparseAutoencoder
 from hookline.sae.applying import as_sae, fitting_column, placed
 from hookline.store import Column, Rows, Store, as_store
 from hookline.store.column import Indices
+from hookline.store.rows import as_rows
 
 _LATENT_VALUES_AT_ONCE = 1 << 23
 
@@ -91,7 +92,7 @@ def evaluate(
         sae = placed(sae, choose_device(device))
     column = fitting_column(sae, store, site, positions=True)
     held_out = _held_out(sae, store) if subset is None else None
-    chosen = held_out or Rows.of(range(len(store)) if subset is None else subset, len(store))
+    chosen = held_out or as_rows(range(len(store)) if subset is None else subset, len(store))
     if not chosen:
         raise InputError("There are no rows to evaluate on. Choose a subset that has some.")
     count = min(rows, len(chosen))

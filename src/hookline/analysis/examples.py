@@ -2,43 +2,29 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy import ndarray
-from numpy.lib.stride_tricks import sliding_window_view
 
 from hookline._console import progress
 from hookline._files import PathLike
+from hookline.analysis.picks import (
+    AFTER,
+    BEFORE,
+    BINS,
+    Picks,
+    Search,
+)
 from hookline.errors import InputError
-from hookline.feed.permutation import scramble
 from hookline.parallel import choose_device
 from hookline.sae import SparseAutoencoder
 from hookline.sae.applying import as_sae, fitting_column, placed
 from hookline.sae.kernels import Entries, kernels_for
 from hookline.store import Store, as_store
 
-BINS = 40
-BEFORE, AFTER = 16, 8  # In text, the rows around an example whose activations are kept.
 _BATCH_NUMBERS = 1 << 25  # Rows times latents.
 _BATCH_ROWS = 8192
-_NO_TICKET = np.iinfo(np.int64).max
-
-
-class Picks(NamedTuple):
-    """Some rows for each latent, the strongest first. A place without one has row -1."""
-
-    rows: ndarray  # (latents, places)
-    windows: ndarray  # (latents, places, window): the latent's activation on the rows around
-
-    @classmethod
-    def empty(cls, latents: int, places: int, window: int) -> "Picks":
-        return cls(np.full((latents, places), -1), np.zeros((latents, places, window), np.float32))
-
-    @property
-    def values(self) -> ndarray:
-        return _centre(self.windows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +66,7 @@ def find_examples(
     sae = placed(sae, choose_device(device), torch.float32)
     before, after = (BEFORE, AFTER) if "token" in store else (0, 0)
     size = min(max(_BATCH_NUMBERS // total, 256), _BATCH_ROWS, len(store))
-    search = _Search(chosen, total, top, size, before, after)
+    search = Search(chosen, total, top, size, before, after)
     with progress("Finding examples", len(store)) as advance:
         for start in range(0, len(store), size):
             stop = min(start + size, len(store))
@@ -130,129 +116,3 @@ def _encode(sae: SparseAutoencoder, x: torch.Tensor) -> tuple[ndarray, ...]:
         values = sae.encode(x).flatten(1)
         latents = torch.arange(values.shape[1], device=x.device).expand_as(values)
     return tuple(part.cpu().numpy() for part in Entries.where(values > 0, values, latents))
-
-
-class _Search:
-    """The running result. From `add` on, a latent is known by its index among the chosen."""
-
-    def __init__(
-        self, chosen: ndarray, total: int, top: int, size: int, before: int, after: int
-    ) -> None:
-        self.before, window = before, before + 1 + after
-        self.index = np.full(total, -1)
-        self.index[chosen] = np.arange(len(chosen))
-        self.fired = np.zeros(total, np.int64)
-        self.top = Picks.empty(len(chosen), top, window)
-        self.bins = _Bins(len(chosen), window)
-        # Zero except at a batch's entries. It is there to cut windows from, and never scanned.
-        self.sheet = np.zeros((len(chosen), size + window - 1), np.float32)
-        self.windows = sliding_window_view(self.sheet, window, axis=1)
-
-    def add(self, rows: ndarray, latents: ndarray, values: ndarray, start: int, stop: int) -> None:
-        """Take in the rows from `start` to `stop`. The other entries only fill their windows."""
-        if np.isinf(values).any():
-            row = rows[np.isinf(values)][0]
-            raise InputError(f"Row {row} overflows the SAE. Use the SAE trained on these rows.")
-        inside = (rows >= start) & (rows < stop)
-        self.fired += np.bincount(latents[inside], minlength=len(self.fired))
-        latents = self.index[latents]
-        chosen = latents >= 0
-        cells = latents[chosen], rows[chosen] - start + self.before
-        self.sheet[cells] = values[chosen]
-        rows, latents, values = (field[inside & chosen] for field in (rows, latents, values))
-
-        # Strictly larger, since a later row loses a tie.
-        new = values > self.top.values[:, -1][latents]
-        self._merge_top(latents[new], rows[new], values[new], start)
-        new = self.bins.count(latents, rows, values)
-        self.bins.offer(latents[new], rows[new], self.windows[latents[new], rows[new] - start])
-        self.sheet[cells] = 0
-
-    def _merge_top(self, latents: ndarray, rows: ndarray, values: ndarray, start: int) -> None:
-        touched, places = np.unique(latents), self.top.rows.shape[1]
-        held = len(touched) * places
-        latents = np.concatenate([touched.repeat(places), latents])
-        rows = np.concatenate([self.top.rows[touched].ravel(), rows])
-        values = np.concatenate([self.top.values[touched].ravel(), values])
-        order = np.lexsort((rows, -values, latents))
-        best = order[np.searchsorted(latents[order], touched)[:, None] + np.arange(places)]
-        windows = self.top.windows[touched]
-        old, new = best < held, best >= held
-        windows[old] = windows.reshape(held, windows.shape[2])[best[old]]
-        windows[new] = self.windows[latents[best[new]], rows[best[new]] - start]
-        self.top.rows[touched], self.top.windows[touched] = rows[best], windows
-
-
-class _Bins:
-    """Each latent's histogram, and from each bin the row with the lowest ticket.
-
-    A latent's range is not known until the end, so its bins double in width whenever it outgrows
-    them. Pairs of bins merge exactly, and the result is that of a pass that knew the range.
-    """
-
-    def __init__(self, latents: int, window: int) -> None:
-        self.peaks = np.full(latents, np.finfo(np.float32).tiny)
-        self.exponents = _exponents(self.peaks)
-        self.counts = np.zeros((latents, BINS), np.int64)
-        self.tickets = np.full((latents, BINS), _NO_TICKET)
-        self.picks = Picks.empty(latents, BINS, window)
-
-    def count(self, latents: ndarray, rows: ndarray, values: ndarray) -> ndarray:
-        """Count entries, and say which of them now hold their bin's lowest ticket."""
-        np.maximum.at(self.peaks, latents, values)
-        self._widen()
-        cells = self._cells(latents, values)
-        np.add.at(self.counts.ravel(), cells, 1)
-        return self._draw(cells, rows)
-
-    def offer(self, latents: ndarray, rows: ndarray, windows: ndarray) -> None:
-        cells = self._cells(latents, _centre(windows))
-        won = self._draw(cells, rows)
-        places = np.divmod(cells[won], BINS)
-        self.picks.rows[places], self.picks.windows[places] = rows[won], windows[won]
-
-    def _cells(self, latents: ndarray, values: ndarray) -> ndarray:
-        return latents * BINS + np.ldexp(values, -self.exponents[latents]).astype(np.int64)
-
-    def _draw(self, cells: ndarray, rows: ndarray) -> ndarray:
-        drawn = tickets(rows)
-        np.minimum.at(self.tickets.ravel(), cells, drawn)
-        return self.tickets.ravel()[cells] == drawn
-
-    def _widen(self) -> None:
-        needed = _exponents(self.peaks)
-        grown = np.flatnonzero(needed > self.exponents)
-        which, bins = np.nonzero(self.counts[grown])
-        latents = grown[which]
-        counts, rows, windows = (held[latents, bins] for held in (self.counts, *self.picks))
-        self.exponents = needed
-        self.counts[grown], self.tickets[grown] = 0, _NO_TICKET
-        self.picks.rows[grown], self.picks.windows[grown] = -1, 0
-        np.add.at(self.counts.ravel(), self._cells(latents, _centre(windows)), counts)
-        self.offer(latents, rows, windows)
-
-    def sample(self, bands: int) -> Picks:
-        """Divide each latent's bins, from its first used to its last, and draw from each band."""
-        used = self.counts > 0
-        first, stop = used.argmax(1)[:, None], BINS - used[:, ::-1].argmax(1)[:, None]
-        band_of = (np.arange(BINS) - first) * bands // (stop - first)
-        drawn = Picks.empty(len(used), bands, self.picks.windows.shape[2])
-        for place, band in enumerate(reversed(range(bands))):
-            held = np.where(band_of == band, self.tickets, _NO_TICKET)
-            latents = np.flatnonzero(held.min(1) != _NO_TICKET)
-            for target, source in zip(drawn, self.picks, strict=True):
-                target[latents, place] = source[latents, held.argmin(1)[latents]]
-        return drawn
-
-
-def tickets(rows: ndarray) -> ndarray:
-    """A fixed random order of rows."""
-    return scramble(rows, key=1)
-
-
-def _exponents(peaks: ndarray) -> ndarray:
-    return np.frexp(peaks.astype(np.float64) / BINS)[1]
-
-
-def _centre(windows: ndarray) -> ndarray:
-    return windows[..., BEFORE if windows.shape[-1] > 1 else 0]

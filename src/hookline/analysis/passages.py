@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from hookline.analysis.examples import AFTER, BEFORE, Examples
+from hookline.analysis.picks import AFTER, BEFORE
 from hookline.sources import token_texts
 from hookline.store import Store
 
 _MARGIN = 8  # Tokens decoded beyond a window, so that its edges never cut a character in two.
 _SEQUENCES_AT_ONCE = 4096
-_CANDIDATES = 200
 
 
 @dataclass(frozen=True)
@@ -38,10 +37,6 @@ class Passages:
         # A token that holds part of a character has no text: the character's last token has it.
         end = next((n + 1 for n in range(focus, stop) if self.pieces[self.tape[n]]), stop)
         return self.text(start, focus), self.text(focus, end), self.text(end, stop)
-
-
-def has_text(store: Store) -> bool:
-    return "sequence" in store and any(shard.sequences for shard in store.manifest.shards)
 
 
 def read_passages(store: Store, rows: ndarray, tokenizer: Any) -> Passages:
@@ -101,53 +96,3 @@ def by_token(store: Store, rows: ndarray, windows: ndarray) -> ndarray:
     result = np.full(windows.shape, np.nan, np.float32)
     result[keep.nonzero()[0], places[keep]] = windows[keep]
     return result
-
-
-class Highlight(NamedTuple):
-    latent: int
-    density: float
-    contexts: list[tuple[str, str, str]]
-    """The text before a top token, the token, and the text after it."""
-
-
-def highlights(
-    examples: Examples, tokenizer: Any, count: int = 5, each: int = 3
-) -> list[Highlight]:
-    """A few latents that are worth a first look, each with `each` of its top tokens in context.
-
-    They are strong, neither rare nor dense, and fire on several words rather than on one token.
-    A store without a row per token of text has none.
-    """
-    store = examples.store
-    if not has_text(store) or "token" not in store:
-        return []
-    density, top = examples.density[examples.latents], examples.top
-    usual = (density > 5 * top.rows.shape[1] / len(store)) & (density < 0.02)
-    ranked = np.lexsort((-top.values.mean(1), ~usual))[:_CANDIDATES]
-    which, places = np.nonzero(top.rows[ranked] >= 0)
-    passages = read_passages(store, top.rows[ranked[which], places], tokenizer)
-    found = []
-    for number in np.unique(which):
-        contexts = [passages.around(index) for index in np.flatnonzero(which == number).tolist()]
-        latent = ranked[number]
-        found.append(Highlight(int(examples.latents[latent]), float(density[latent]), contexts))
-    found.sort(key=lambda highlight: -min(len(_words(highlight.contexts)), each))
-    return [one._replace(contexts=_varied(one.contexts)[:each]) for one in found[:count]]
-
-
-def _words(contexts: list[tuple[str, str, str]]) -> set[str]:
-    """The different whole words, as far as their first letters tell, that a latent fires on."""
-    whole = (token.strip() for _, token, after in contexts if _is_word(token, after))
-    return {word.lower()[:4] for word in whole}
-
-
-def _is_word(token: str, after: str) -> bool:
-    return token[:1] == " " and len(token) > 3 and token[1:].isalpha() and not after[:1].isalnum()
-
-
-def _varied(contexts: list[tuple[str, str, str]]) -> list[tuple[str, str, str]]:
-    """Without repeated passages, and with each token's first passage ahead of the rest."""
-    distinct = list(dict.fromkeys(contexts))
-    tokens = [token.strip().lower() for _, token, _ in distinct]
-    order = sorted(range(len(distinct)), key=lambda index: tokens[:index].count(tokens[index]))
-    return [distinct[index] for index in order]

@@ -3,10 +3,15 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from html import escape
 
 from hookline._console import printable
+from hookline.analysis.axes import (
+    Axis,
+    fit_axis,
+    named_axis,
+    shorten,
+)
 
 Point = tuple[float, float]
 
@@ -25,25 +30,10 @@ _MOST_MARKERS = 40
 _NOT_XML = re.compile("[\ufffe\uffff]")
 
 
-@dataclass(frozen=True)
-class _Axis:
-    """A range of values, and the places on it that get a label."""
-
-    low: float
-    high: float
-    ticks: dict[float, str]
-    log: bool = False
-
-    def fraction(self, value: float) -> float:
-        if self.log:
-            return math.log(value / self.low) / math.log(self.high / self.low)
-        return (value - self.low) / (self.high - self.low)
-
-
 class _Canvas:
     """A titled frame with two axes, and the marks drawn in it."""
 
-    def __init__(self, x: _Axis, y: _Axis, size: tuple[int, int], slanted: bool = False) -> None:
+    def __init__(self, x: Axis, y: Axis, size: tuple[int, int], slanted: bool = False) -> None:
         self.x, self.y, self.slanted = x, y, slanted
         self.width, height = size
         self.left = 36 + _CHARACTER * max(map(len, y.ticks.values()))
@@ -61,7 +51,7 @@ class _Canvas:
     def add_legend(self, names: Iterable[str]) -> None:
         x, y = self.left, self.height + 6
         for number, name in enumerate(names):
-            name = _shorten(name, int((self.right - self.left - 26) / _CHARACTER))
+            name = shorten(name, int((self.right - self.left - 26) / _CHARACTER))
             width = 26 + _CHARACTER * len(name)
             if x > self.left and x + width > self.right:
                 x, y = self.left, y + 20
@@ -123,10 +113,10 @@ def line_plot(
     }
     xs = [x for points in shown.values() for x, _ in points]
     ys = [y for points in shown.values() for _, y in points]
-    x_axis = _named_axis(x_names, xs, log_x) if x_names else _axis(xs, log_x, snap=False)
+    x_axis = named_axis(x_names, xs, log_x) if x_names else fit_axis(xs, log_x, snap=False)
     longest = max(map(len, x_axis.ticks.values()))
     crowded = bool(x_names) and longest * _CHARACTER > (size[0] - 90) / len(x_axis.ticks)
-    canvas = _Canvas(x_axis, _axis(ys, log_y, snap=True), size, slanted=crowded)
+    canvas = _Canvas(x_axis, fit_axis(ys, log_y, snap=True), size, slanted=crowded)
     for number, (name, points) in enumerate(shown.items()):
         canvas.marks.append(_series(number, _line(canvas, name, points)))
     if list(shown) not in ([], [y_label]):
@@ -145,7 +135,9 @@ def histogram_plot(
     size: tuple[int, int] = (640, 380),
 ) -> str:
     """Draw a bar of `counts[i]` between `edges[i]` and `edges[i + 1]`."""
-    canvas = _Canvas(_axis(edges, log_x, snap=False), _axis([0, 1, *counts], False, True), size)
+    canvas = _Canvas(
+        fit_axis(edges, log_x, snap=False), fit_axis([0, 1, *counts], False, True), size
+    )
     bars = []
     for low, high, count in zip(edges, edges[1:], counts, strict=False):
         (left, top), (right, bottom) = canvas.at(low, count), canvas.at(high, 0)
@@ -181,60 +173,6 @@ def _series(number: int, marks: str) -> str:
 
 def _fits(value: float | None, log: bool) -> bool:
     return value is not None and math.isfinite(value) and (value > 0 or not log)
-
-
-def _axis(values: Sequence[float], log: bool, snap: bool) -> _Axis:
-    """An axis that holds `values`. With `snap` it ends on ticks."""
-    low, high = min(values, default=1.0), max(values, default=1.0)
-    if math.isclose(low, high):
-        low, high = sorted((low / 2, high * 1.5 or 1))
-    ticks = _log_ticks(low, high) if log else _even_ticks(low, high)
-    if snap:
-        low, high = ticks[0], ticks[-1]
-    inside = [tick for tick in ticks if low <= tick <= high] or [low, high]
-    return _Axis(low, high, {tick: _number(tick, log) for tick in inside}, log)
-
-
-def _named_axis(names: Sequence[str] | Mapping[float, str], xs: list[float], log: bool) -> _Axis:
-    ticks = list(names.items() if isinstance(names, Mapping) else enumerate(names))
-    span = _axis([*xs, *(x for x, _ in ticks)], log, snap=False)
-    shown = ticks[:: math.ceil(len(ticks) / 20)]
-    margin = 0 if log else (span.high - span.low) / 14
-    labels = {x: _shorten(name, 24) for x, name in shown}
-    return _Axis(span.low - margin, span.high + margin, labels, log)
-
-
-def _even_ticks(low: float, high: float) -> list[float]:
-    """Round numbers from at most `low` to at least `high`."""
-    unit = 10.0 ** math.floor(math.log10((high - low) / 5))
-    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * 5 >= high - low)
-    return [n * step for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
-
-
-def _log_ticks(low: float, high: float) -> list[float]:
-    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
-    if high / low > 300:
-        stride = math.ceil((last - first) / 6)
-        return [10.0**power for power in range(first, last + stride, stride)]
-    factors = (1, 2, 5) if high / low > 5 else (1, 1.5, 2, 3, 5, 7)
-    ticks = [factor * 10.0**power for power in range(first - 1, last + 2) for factor in factors]
-    start = max(tick for tick in ticks if tick <= low)
-    stop = min(tick for tick in ticks if tick >= high)
-    return [tick for tick in ticks if start <= tick <= stop]
-
-
-def _number(value: float, log: bool) -> str:
-    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if abs(value) >= size:
-            return f"{value / size:g}{suffix}"
-    short = f"{value:.0e}".replace("e-0", "e-")
-    return short if log and value < 0.01 and math.isclose(float(short), value) else f"{value:g}"
-
-
-def _shorten(text: str, most: int) -> str:
-    """The end of a long name, which is where the paths of sites differ."""
-    text = printable(str(text))
-    return text if len(text) <= most else "…" + text[1 - most :]
 
 
 def _escape(text: str) -> str:

@@ -12,6 +12,7 @@ from hookline._console import progress
 from hookline.errors import InputError
 from hookline.hooks import edit
 from hookline.sae import SparseAutoencoder
+from hookline.sources import inputs, language
 from hookline.store import Rows, Store
 
 # The logits of a batch are this many times the vocabulary.
@@ -43,7 +44,7 @@ def spliced_losses(
     totals, predicted = np.zeros(3), 0
     with progress("Measuring the loss", len(groups)) as advance:
         for group in _batches(groups):
-            batch = model.pad([sequence.tokens for sequence in group])
+            batch = inputs.pad(model, [sequence.tokens for sequence in group])
             assert batch.tokens is not None and batch.mask is not None  # noqa: PT018
             numbers = np.concatenate([sequence.rows for sequence in group])
             sample = torch.cat([torch.full((len(s.rows),), i) for i, s in enumerate(group)])
@@ -117,7 +118,7 @@ def _unchanged_if_like(stored: Tensor, model: str) -> Callable[[Tensor], Tensor]
 
 
 def _summed_loss(model: "sources.LoadedModel", ids: Tensor, mask: Tensor) -> float:
-    logits = model.logits(ids, mask)
+    logits = language.logits(model, ids, mask)
     # A sequence at a time: the log-softmax of a whole batch would double its memory.
     return sum(
         float(

@@ -33,7 +33,7 @@ def verify(store: StorePath, as_json: Json = False) -> None:
     # Not `open_store`, which would stop at wrong sizes before any checksum had been read.
     opened = load_store(store, unfinished=True)
     opened.verify()
-    shards = len(opened.manifest.shards)
+    shards = hl.describe(opened)["shards"]
     if as_json:
         print_json({"ok": True, "complete": opened.complete, "rows": len(opened), "shards": shards})
     else:

@@ -45,7 +45,7 @@ def probe(
     as_json: Json = False,
 ) -> None:
     """Fit a linear probe on each site, beside a shuffled-label control and a baseline."""
-    from hookline.analysis.probe_plot import PLOT, check_probe_folder, save_probes
+    from hookline.analysis.probe_folder import PLOT, check_probe_folder, save_probes
     from hookline.training.probes import train_probes
 
     if not is_first_rank():

@@ -14,11 +14,11 @@ def sites(
     as_json: Json = False,
 ) -> None:
     """List a model's sites, with the shapes of their outputs for a small input."""
-    from hookline.sources import load_model
+    from hookline.sources import inputs, load_model
 
     loaded = load_model(model, device=device, revision=revision)
     found = loaded.sites()
-    shape = list(loaded.example().kwargs[loaded.module.main_input_name].shape)
+    shape = list(inputs.example(loaded).kwargs[loaded.module.main_input_name].shape)
     if as_json:
         print_json(
             {

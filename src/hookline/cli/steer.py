@@ -72,7 +72,7 @@ def steer(
 
 def _open(source: str) -> tuple[Any, Any, Callable[[str], Any]]:
     """The SAE (None for a probe), its provenance, and what a target's name stands for."""
-    from hookline.analysis.probe_plot import PLOT
+    from hookline.analysis.probe_folder import PLOT
     from hookline.sae import Provenance
     from hookline.training.probes.probe import CONFIG, Probe
 

@@ -15,6 +15,7 @@ from hookline.collection.runner import Runner, weights_fingerprint
 from hookline.errors import InputError
 from hookline.hooks import expand_sites
 from hookline.parallel import get_global_communicator
+from hookline.sources import inputs
 from hookline.store.codecs import DTypeLike, storage_dtype
 from hookline.store.manifest import MANIFEST, Provenance, read_manifest
 from hookline.store.trees import digest
@@ -88,7 +89,7 @@ def collect_from(
         options={"sites": names, "dtype": encoding, **layout.options, **source.options},
     )
     job = Job(
-        runner=Runner(model.module, names, example=model.example()),
+        runner=Runner(model.module, names, example=inputs.example(model)),
         layout=layout,
         tasks=(
             Task(number, digest(source.fingerprint, number), partial(source.__getitem__, number))

@@ -12,6 +12,7 @@ from hookline.feed.buffers import Buffers
 from hookline.feed.permutation import Indices
 from hookline.memory import WholeMemoryTensor
 from hookline.store import Column
+from hookline.store.column import gather_raw
 
 
 class StoredColumn:
@@ -52,10 +53,10 @@ class StoredColumn:
     def read_into(self, rows: Indices, raw: torch.Tensor, mapped: bool) -> None:
         """Fill `raw` (n, row_bytes). A store of a narrower dtype leaves each row's end unused."""
         if len(self._parts) == 1:
-            self._parts[0].gather_raw(rows, raw, mapped=mapped)
+            gather_raw(self._parts[0], rows, raw, mapped=mapped)
             return
         for part, start, where in self._by_store(rows):
-            found = part.gather_raw(rows[where] - start, mapped=mapped)
+            found = gather_raw(part, rows[where] - start, mapped=mapped)
             raw.numpy()[where, : part.row_bytes] = found.numpy()
 
     def _decode(self, raw: torch.Tensor, rows: Callable[[], Indices]) -> torch.Tensor:

@@ -5,8 +5,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from typing import Any, Self
 
-from torch.utils.data import DataLoader
-
 from hookline._arguments import (
     length_of,
 )
@@ -14,7 +12,13 @@ from hookline.errors import InputError, StateError
 from hookline.feed import jax_arrays
 from hookline.feed.jax_arrays import Host
 from hookline.feed.loader import Loader
-from hookline.feed.schedule import LastBatchPolicy
+from hookline.feed.pipelines import (
+    as_pipelines,
+    ends_short,
+    policy_of,
+    source_of,
+    steps_ahead,
+)
 
 _END = object()
 _EQUAL_BATCHES = (
@@ -36,12 +40,12 @@ class JaxIterator:
     """
 
     def __init__(self, pipelines: Any, sharding: Any = None) -> None:
-        self.pipelines = _listed(pipelines)
+        self.pipelines = as_pipelines(pipelines)
         self.num_devices = len(self.pipelines)
         self.sharding = sharding
         self._several_devices = _count_devices(self.num_devices, sharding) > 1
-        self.last_batch_policy = _common("last-batch policies", map(_policy, self.pipelines))
-        if self._several_devices and any(map(_ends_short, self.pipelines)):
+        self.last_batch_policy = _common("last-batch policies", map(policy_of, self.pipelines))
+        if self._several_devices and any(map(ends_short, self.pipelines)):
             raise InputError(f"The last-batch policy is PARTIAL. {_EQUAL_BATCHES}")
         _common("lengths", map(length_of, self.pipelines))
         self._start_epoch()
@@ -54,7 +58,7 @@ class JaxIterator:
         """The steps of this epoch, if the pipelines have a length."""
         if self._begun:
             return self._steps
-        steps: int | None = _common("lengths", map(_steps_ahead, self.pipelines))
+        steps: int | None = _common("lengths", map(steps_ahead, self.pipelines))
         return steps
 
     def __len__(self) -> int:
@@ -102,7 +106,7 @@ class JaxIterator:
         return self._iterators[number]
 
     def _batch_size(self, number: int) -> int:
-        size = getattr(_source(self.pipelines[number]), "batch_size", None)
+        size = getattr(source_of(self.pipelines[number]), "batch_size", None)
         if isinstance(size, int):
             return size
         first = next(self._iterator(number), _END)
@@ -211,39 +215,6 @@ class PeekableJaxIterator(JaxIterator):
         return arrays
 
 
-def _listed(pipelines: Any) -> list[Any]:
-    several = isinstance(pipelines, list | tuple) and not any(map(_is_batch, pipelines))
-    listed = list(pipelines) if several else [pipelines]
-    if not listed:
-        raise InputError("The list of pipelines is empty. Give one for each device.")
-    for pipeline in listed:
-        iterable = isinstance(pipeline, Iterable) or hasattr(pipeline, "__getitem__")
-        if not iterable or isinstance(pipeline, Iterator | str):
-            raise InputError(
-                f"A {type(pipeline).__name__} cannot be a pipeline, which must give its batches "
-                "again for each epoch. Use a Loader, a DataLoader or a list of batches."
-            )
-    loaders = [source for source in map(_source, listed) if isinstance(source, Loader)]
-    if len(set(loaders)) < len(loaders):
-        raise InputError(
-            "The same Loader was given for two devices. Build one for each, with rank= and "
-            "world_size=."
-        )
-    return listed
-
-
-def _source(pipeline: Any) -> Any:
-    """The Loader whose batches a DataLoader hands on; otherwise the pipeline itself."""
-    hands_on = isinstance(pipeline, DataLoader) and pipeline.batch_sampler is None
-    return pipeline.dataset if hands_on and isinstance(pipeline.dataset, Loader) else pipeline
-
-
-def _is_batch(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_batch, value))
-    return isinstance(value, Mapping) or hasattr(value, "__array__")
-
-
 def _count_devices(pipelines: int, sharding: Any) -> int:
     jax = jax_arrays.import_jax()
     if sharding is None:
@@ -257,28 +228,6 @@ def _count_devices(pipelines: int, sharding: Any) -> int:
     if not all(isinstance(one, jax.sharding.NamedSharding) for one in shardings):
         raise InputError(f"sharding is {sharding!r}. Give a NamedSharding, or one per output.")
     return max([pipelines, *(one.num_devices for one in shardings)])
-
-
-def _policy(pipeline: Any) -> LastBatchPolicy:
-    if isinstance(source := _source(pipeline), Loader):
-        return source.last_batch_policy
-    dropping = getattr(pipeline, "drop_last", False)
-    return LastBatchPolicy.DROP if dropping else LastBatchPolicy.PARTIAL
-
-
-def _ends_short(pipeline: Any) -> bool:
-    """Whether a short batch can be foreseen. Any other is refused when it comes."""
-    if _policy(pipeline) != LastBatchPolicy.PARTIAL:
-        return False
-    if isinstance(pipeline, DataLoader) and pipeline.batch_size:
-        return (length_of(pipeline.sampler) or 0) % pipeline.batch_size > 0
-    return isinstance(_source(pipeline), Loader)
-
-
-def _steps_ahead(pipeline: Any) -> int | None:
-    if isinstance(source := _source(pipeline), Loader):  # which may be resuming
-        return len(source) - source._upcoming()[1]
-    return length_of(pipeline)
 
 
 def _common(what: str, values: Iterable[Any]) -> Any:

@@ -17,6 +17,7 @@ from hookline.errors import InputError
 from hookline.feed.columns import ResidentColumn, StoredColumn, output_dtype
 from hookline.memory import WholeMemoryTensor
 from hookline.store import Rows, Store, as_store
+from hookline.store.rows import as_rows
 
 Resident = torch.Tensor | WholeMemoryTensor
 Data = Store | PathLike | Sequence[Store | PathLike] | Resident | Mapping[str, Resident]
@@ -61,7 +62,7 @@ class Table:
             if memory is not None:
                 self.columns = {**self.columns, **_loaded_columns(stores, wanted, memory, dtype)}
         total = len(next(iter(self.columns.values())))
-        self.rows = Rows.all(total) if subset is None else Rows.of(subset, total)
+        self.rows = as_rows(range(total) if subset is None else subset, total)
 
     @property
     def stored(self) -> dict[str, StoredColumn]:
@@ -95,7 +96,7 @@ def _end_to_end(subsets: list[Any], stores: list[Store]) -> Rows:
         raise InputError(
             f"There are {len(subsets)} subsets for {len(stores)} store(s). Give one for each."
         )
-    parts = [Rows.of(subset, len(store)) for subset, store in zip(subsets, stores, strict=True)]
+    parts = [as_rows(subset, len(store)) for subset, store in zip(subsets, stores, strict=True)]
     placed = list(zip(parts, np.cumsum([0, *map(len, stores[:-1])]), strict=True))
     return Rows(
         np.concatenate([part.starts + first for part, first in placed]),

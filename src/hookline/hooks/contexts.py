@@ -13,7 +13,13 @@ from torch.utils.hooks import RemovableHandle
 from hookline.errors import InputError, StateError
 from hookline.hooks.callbacks import Key
 from hookline.hooks.eager import eager
-from hookline.hooks.handles import MultiHookHandle, Removable, is_live, remove_new_on_failure
+from hookline.hooks.handles import (
+    MultiHookHandle,
+    Removable,
+    all_or_none,
+    is_live,
+    remove_new_on_failure,
+)
 from hookline.hooks.modules import HookedModule, as_td_module
 from hookline.hooks.paths import merge_paths
 
@@ -258,7 +264,7 @@ class CompositeHookingContextFactory(HookingContextFactory):
         return module
 
     def _hook_module(self, module: HookedModule) -> MultiHookHandle:
-        return MultiHookHandle.all_or_none(child._hook_module(module) for child in self._contexts)
+        return all_or_none(child._hook_module(module) for child in self._contexts)
 
 
 def _overrides(factory: HookingContextFactory, name: str) -> bool:

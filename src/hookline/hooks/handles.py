@@ -90,18 +90,6 @@ class MultiHookHandle:
     def __init__(self, handles: Iterable[Removable] | None = None) -> None:
         self._handles = list(handles or ())
 
-    @classmethod
-    def all_or_none(cls, handles: Iterable[Removable]) -> Self:
-        """Draw handles from a generator that registers hooks; if it fails, remove those so far."""
-        result = cls()
-        try:
-            for handle in handles:
-                result._handles.append(handle)
-        except BaseException:
-            result.remove()
-            raise
-        return result
-
     def remove(self) -> None:
         with ExitStack() as stack:  # in reverse, and all of them even if one fails
             for handle in self._handles:
@@ -117,6 +105,18 @@ class MultiHookHandle:
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
+
+
+def all_or_none(handles: Iterable[Removable]) -> MultiHookHandle:
+    """Draw handles from a generator that registers hooks; if it fails, remove those so far."""
+    result = MultiHookHandle()
+    try:
+        for handle in handles:
+            result._handles.append(handle)
+    except BaseException:
+        result.remove()
+        raise
+    return result
 
 
 class MethodHook:
@@ -176,7 +176,7 @@ class MultiHookManager:
         for name, child in (*named_submodules(root).items(), *root.named_modules()):
             if unwrap(child) is not unwrap(root) and re.match(self.pattern, name):
                 matches.setdefault(unwrap(child), name)
-        return MultiHookHandle.all_or_none(
+        return all_or_none(
             register_hook_to_module(child, hook_factory(name), direction, prepend)
             for child, name in matches.items()
             if isinstance(child, self._wanted) and not isinstance(child, self._skipped)

@@ -8,7 +8,7 @@ from torch import nn
 
 from hookline.hooks import values
 from hookline.hooks.eager import eager
-from hookline.hooks.handles import MultiHookHandle, register_hook_to_module
+from hookline.hooks.handles import all_or_none, register_hook_to_module
 from hookline.hooks.modes import evaluating
 from hookline.hooks.paths import named_submodules
 from hookline.hooks.sites import is_callable
@@ -37,7 +37,7 @@ def list_sites(model: nn.Module, /, *args: Any, **kwargs: Any) -> list[SiteInfo]
         shapes[module].append(None if tensor is None or tensor.is_nested else tuple(tensor.shape))
 
     hooks = (register_hook_to_module(module, note, "fwd") for module in set(found.values()))
-    with MultiHookHandle.all_or_none(hooks), eager(), evaluating(model), torch.no_grad():
+    with all_or_none(hooks), eager(), evaluating(model), torch.no_grad():
         unwrap(model)(*args, **kwargs)
     return [
         SiteInfo(path, type(module).__name__, next(iter(shapes[module]), None), len(shapes[module]))

@@ -15,7 +15,13 @@ from torch import nn
 from hookline.errors import InputError, StateError
 from hookline.hooks.contexts import HookingContextFactory
 from hookline.hooks.gradients import GradientTaps, write_back
-from hookline.hooks.handles import MethodHook, MultiHookHandle, Removable, register_hook_to_module
+from hookline.hooks.handles import (
+    MethodHook,
+    MultiHookHandle,
+    Removable,
+    all_or_none,
+    register_hook_to_module,
+)
 from hookline.hooks.modules import HookedModule
 from hookline.hooks.paths import wrapper_chain
 from hookline.hooks.sites import Site, find_sites
@@ -118,7 +124,7 @@ class SiteHooks(HookingContextFactory):
         """The model returned."""
 
     def _hook_module(self, module: HookedModule) -> MultiHookHandle:
-        return MultiHookHandle.all_or_none(self._register())
+        return all_or_none(self._register())
 
     def _register(self) -> Iterator[Removable]:
         yield self

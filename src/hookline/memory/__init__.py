@@ -1,6 +1,6 @@
 """`WholeMemoryTensor`: one tensor whose rows are spread over the ranks of a job."""
 
-from hookline.memory.allocation import available_memory
+from hookline.memory.available import available_memory
 from hookline.memory.creation import (
     create_wholememory_tensor,
     create_wholememory_tensor_from_filelist,

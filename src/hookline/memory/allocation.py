@@ -6,22 +6,20 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
 from hookline._console import format_bytes
 from hookline.errors import InputError
+from hookline.memory.available import available_memory
 from hookline.memory.layout import Layout
 from hookline.parallel import Communicator, choose_device
 
 SHARED_FOLDER = Path("/dev/shm")
-_CGROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
 _HUGE_BYTES = 4 << 20
 _SPREAD_OUT = "Use the type 'distributed' over more hosts, or keep the rows on disk."
 
@@ -55,33 +53,6 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     if device.type != "cpu" or size < _HUGE_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
-
-
-def available_memory() -> int:
-    """Bytes that this process can still take without swapping, within any container's limit."""
-    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
-
-
-def _room_in_cgroups() -> Iterator[int]:
-    """What each enclosing control group leaves, counting its page cache as free."""
-    with suppress(OSError):
-        for line in _MEMBERSHIP.read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers == "":
-                top, limit, usage, key = _CGROUPS, "max", "current", ""
-            elif controllers == "memory":
-                top, key = _CGROUPS / "memory", "total_"
-                limit, usage = "limit_in_bytes", "usage_in_bytes"
-            else:
-                continue
-            group = Path(name.lstrip("/"))
-            for folder in (top / part for part in (group, *group.parents)):
-                with suppress(OSError, ValueError, KeyError):  # No such group, or no limit.
-                    words = (folder / "memory.stat").read_text().split()
-                    counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-                    cache = counts[f"{key}active_file"] + counts[f"{key}inactive_file"]
-                    used = int((folder / f"memory.{usage}").read_text()) - cache
-                    yield max(int((folder / f"memory.{limit}").read_text()) - used, 0)
 
 
 def _check_room(size: int, shared: bool) -> None:

@@ -15,6 +15,7 @@ from hookline.memory.layout import Layout, check_dtype
 from hookline.memory.parts import PartFiles
 from hookline.memory.tensor import WholeMemoryTensor
 from hookline.parallel import Communicator, check_communicator
+from hookline.parallel.communicator import why_unsupported
 
 _serials = itertools.count()
 
@@ -35,7 +36,7 @@ def create_wholememory_tensor(
     """
     check_communicator(comm)
     with comm.agree():
-        if refusal := comm.why_unsupported(memory_type, memory_location):
+        if refusal := why_unsupported(comm, memory_type, memory_location):
             raise InputError(refusal)
         layout = Layout.of(sizes, dtype, strides, tensor_entry_partition, comm.get_size())
     comm.check_same((memory_type, memory_location, layout), "tensors")

@@ -73,29 +73,7 @@ class Communicator:
 
     def support_type_location(self, memory_type: str, memory_location: str) -> bool:
         """Whether these ranks can hold a `WholeMemoryTensor` of this type in this location."""
-        return self.why_unsupported(memory_type, memory_location) is None
-
-    def why_unsupported(self, memory_type: str, memory_location: str) -> str | None:
-        """The cause and the remedy where `support_type_location` says no, else None."""
-        if memory_type not in MEMORY_TYPES:
-            return f"There is no memory type {memory_type!r}. Choose from {MEMORY_TYPES}."
-        if memory_location not in MEMORY_LOCATIONS:
-            return f"There is no location {memory_location!r}. Choose from {MEMORY_LOCATIONS}."
-        if memory_location == "cuda" and not torch.cuda.is_available():
-            return "Location 'cuda' needs a CUDA device, and PyTorch finds none. Use 'cpu'."
-        if memory_type == "distributed" or self._size == 1:
-            return None
-        if memory_location == "cuda":
-            return (
-                f"Several ranks cannot share {memory_type!r} memory on GPUs. "
-                "Use the type 'distributed', or the location 'cpu'."
-            )
-        if len(set(self._hosts)) > 1:
-            return (
-                f"{memory_type!r} memory is shared within a host, and these ranks do not all see "
-                "the same shared memory. Use the type 'distributed'."
-            )
-        return None
+        return why_unsupported(self, memory_type, memory_location) is None
 
     def barrier(self) -> None:
         self.all_reduce(torch.zeros(1))
@@ -238,6 +216,29 @@ class Communicator:
                 "was only slow, set HOOKLINE_TIMEOUT to more seconds."
             )
             raise StateError(self._failure) from error
+
+
+def why_unsupported(comm: Communicator, memory_type: str, memory_location: str) -> str | None:
+    """The cause and the remedy where `support_type_location` says no, else None."""
+    if memory_type not in MEMORY_TYPES:
+        return f"There is no memory type {memory_type!r}. Choose from {MEMORY_TYPES}."
+    if memory_location not in MEMORY_LOCATIONS:
+        return f"There is no location {memory_location!r}. Choose from {MEMORY_LOCATIONS}."
+    if memory_location == "cuda" and not torch.cuda.is_available():
+        return "Location 'cuda' needs a CUDA device, and PyTorch finds none. Use 'cpu'."
+    if memory_type == "distributed" or comm._size == 1:
+        return None
+    if memory_location == "cuda":
+        return (
+            f"Several ranks cannot share {memory_type!r} memory on GPUs. "
+            "Use the type 'distributed', or the location 'cpu'."
+        )
+    if len(set(comm._hosts)) > 1:
+        return (
+            f"{memory_type!r} memory is shared within a host, and these ranks do not all see "
+            "the same shared memory. Use the type 'distributed'."
+        )
+    return None
 
 
 def check_communicator(comm: object) -> None:

@@ -2,12 +2,13 @@
 
 import copy
 import os
+import warnings
 
 import torch
 from torch import nn
 
 from hookline._files import PathLike
-from hookline.errors import InputError
+from hookline.errors import HooklineWarning, InputError
 from hookline.parallel import unwrap
 from hookline.sae import formats
 from hookline.sae.formats.weights import not_finite
@@ -50,7 +51,7 @@ def fitting_column(
         site = sae.provenance.site
     column = store[store.choose_site(site)]
     row, takes = tuple(column.shape[1:]), tuple(sae.tied_bias.shape)
-    sae.check_fits(row[-1] if row else 1, store.provenance.model, column.name)
+    check_fits(sae, row[-1] if row else 1, store.provenance.model, column.name)
     if (row[-len(takes) :] if positions else row) != takes:
         raise InputError(
             f"The rows of {column.name!r} have shape {row}, and this SAE takes {takes}. "
@@ -63,3 +64,30 @@ def fitting_column(
     if not len(column):
         raise InputError(f"{store.path} has no rows yet. Finish collecting it.")
     return column
+
+
+def check_fits(
+    sae: SparseAutoencoder, width: int, model: str | None = None, site: str | None = None
+) -> None:
+    """Refuse activations of another width, and warn about another model or site."""
+    if width != sae.config.n_input_features:
+        raise InputError(
+            f"This SAE takes activations {sae.config.n_input_features} wide, but these are "
+            f"{width} wide. Use it on the model and site that it was trained on."
+        )
+    for what, used in (("model", model), ("site", site)):
+        trained = getattr(sae.provenance, what)
+        if used is not None and trained is not None and not _same(what, trained, used):
+            warnings.warn(
+                f"This SAE was trained on {what} {trained!r} and is being used on {used!r}, "
+                "where its latents may mean nothing.",
+                HooklineWarning,
+                stacklevel=2,
+            )
+
+
+def _same(what: str, first: str, second: str) -> bool:
+    """Hub names may lack their owner (`gpt2`), and a site is its module's output by default."""
+    if what == "site":
+        return first.removesuffix(":output") == second.removesuffix(":output")
+    return first == second or first == second.split("/")[-1] or second == first.split("/")[-1]

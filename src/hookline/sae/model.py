@@ -1,6 +1,5 @@
 """The one autoencoder class. It takes and gives raw activations."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hookline._files import PathLike
-from hookline.errors import HooklineWarning, InputError
+from hookline.errors import InputError
 from hookline.sae.architectures import Architecture, architecture_named
 from hookline.sae.config import Provenance, SparseAutoencoderConfig
 
@@ -132,23 +131,6 @@ class SparseAutoencoder(nn.Module):
         self.decoder.weight.copy_(nn.functional.normalize(self.decoder.weight, dim=-2))
         self._architecture.constrain(self._vectors())
 
-    def check_fits(self, width: int, model: str | None = None, site: str | None = None) -> None:
-        """Refuse activations of another width, and warn about another model or site."""
-        if width != self.config.n_input_features:
-            raise InputError(
-                f"This SAE takes activations {self.config.n_input_features} wide, but these are "
-                f"{width} wide. Use it on the model and site that it was trained on."
-            )
-        for what, used in (("model", model), ("site", site)):
-            trained = getattr(self.provenance, what)
-            if used is not None and trained is not None and not _same(what, trained, used):
-                warnings.warn(
-                    f"This SAE was trained on {what} {trained!r} and is being used on {used!r}, "
-                    "where its latents may mean nothing.",
-                    HooklineWarning,
-                    stacklevel=2,
-                )
-
     def save(self, folder: PathLike, format: str = "hookline", *, overwrite: bool = False) -> None:
         """Write the autoencoder as `hookline`, `saelens` or `sparsify` files."""
         from hookline.sae import formats
@@ -176,10 +158,3 @@ class SparseAutoencoder(nn.Module):
     def extra_repr(self) -> str:
         options = self.config.model_dump(exclude_defaults=True)
         return ", ".join(f"{name}={value!r}" for name, value in options.items())
-
-
-def _same(what: str, first: str, second: str) -> bool:
-    """Hub names may lack their owner (`gpt2`), and a site is its module's output by default."""
-    if what == "site":
-        return first.removesuffix(":output") == second.removesuffix(":output")
-    return first == second or first == second.split("/")[-1] or second == first.split("/")[-1]

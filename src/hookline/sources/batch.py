@@ -26,14 +26,6 @@ class Batch:
     targets: Tensor | None = None
     """(B, ...): each sample's label."""
 
-    @property
-    def kept(self) -> Tensor | None:
-        """(B, T) bool: the real positions that nothing excludes."""
-        kept = self.mask
-        for excluded in self.exclude.values():
-            kept = ~excluded if kept is None else kept & ~excluded
-        return kept
-
 
 class Source(Protocol):
     """Data that has been surveyed: the same batches every time, and any one of them on its own."""

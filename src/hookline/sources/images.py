@@ -14,6 +14,7 @@ from torch import Tensor
 from hookline._console import progress
 from hookline._sealed import file_checksum
 from hookline.errors import InputError
+from hookline.sources import inputs
 from hookline.sources.batch import Batch
 from hookline.sources.files import find_files
 from hookline.sources.labels import Labels
@@ -79,7 +80,7 @@ class ImageSource:
             if (past := documents[:, None] * self._rows_each + offsets >= self.rows).any():
                 exclude["past_limit"] = past
         return Batch(
-            kwargs=self._model.arguments(pixels),
+            kwargs=inputs.arguments(self._model, pixels),
             documents=documents,
             mask=mask,
             exclude=exclude,
@@ -105,7 +106,9 @@ def _find_patches(model: LoadedModel, file: Path) -> dict[str, Any] | None:
     pixels = to_pixels(model.processor, file)[None]
     grid = [pixels.shape[-2] // height, pixels.shape[-1] // width]
     # Configs count the registers, but do not say whether there are class and distillation tokens.
-    states = model.run(Batch(kwargs=model.arguments(pixels), documents=torch.tensor([0])))[0]
+    states = inputs.run(
+        model, Batch(kwargs=inputs.arguments(model, pixels), documents=torch.tensor([0]))
+    )[0]
     special = states.shape[1] - math.prod(grid)
     if states.dim() != 3 or not 0 <= special <= 2 + getattr(config, "num_register_tokens", 0):
         return None

@@ -13,6 +13,7 @@ import xxhash
 
 from hookline._console import progress
 from hookline.errors import HooklineWarning, InputError
+from hookline.sources import inputs
 from hookline.sources.batch import Batch
 from hookline.sources.labels import Labels
 from hookline.sources.models import LoadedModel
@@ -28,7 +29,7 @@ _CONTEXT_WITHOUT_A_LIMIT = 2048
 def choose_framing(
     model: LoadedModel, context: int | None, *, whole: bool, keep_first: bool, keep_special: bool
 ) -> Framing:
-    limit = model.max_context
+    limit = inputs.max_context(model)
     if context is None:
         longest = limit or _CONTEXT_WITHOUT_A_LIMIT
         context = longest if whole else min(longest, _USUAL_CONTEXT)
@@ -45,7 +46,7 @@ def choose_framing(
             f"special tokens. Use --context {shortest} or more."
         )
     special = np.isin(
-        np.arange(model.vocabulary), [*special_ids(model.tokenizer), *prefix, *suffix]
+        np.arange(inputs.vocabulary(model)), [*special_ids(model.tokenizer), *prefix, *suffix]
     )
     return Framing(context, prefix, suffix, special, keep_first, keep_special)
 
@@ -115,10 +116,10 @@ class TextSource:
                 self._first_empty = self._first_empty or document.where
 
     def _check_vocabulary(self, ids: Ids, document: Document) -> None:
-        if (largest := int(ids.max())) >= self._model.vocabulary:
+        if (largest := int(ids.max())) >= inputs.vocabulary(self._model):
             raise InputError(
                 f"{document.where}: the tokenizer gives id {largest:,}, and {self._model.name} has "
-                f"only {self._model.vocabulary:,} embeddings. Use its own tokenizer."
+                f"only {inputs.vocabulary(self._model):,} embeddings. Use its own tokenizer."
             )
 
     def _report(self) -> None:
@@ -154,7 +155,7 @@ class TextSource:
     def __getitem__(self, number: int) -> Batch:
         sequences, documents, labels, lengths = self._header(number)
         ids = torch.frombuffer(bytearray(self._ids[number]), dtype=torch.int32)
-        batch = self._model.pad(ids.split(lengths))
+        batch = inputs.pad(self._model, ids.split(lengths))
         assert batch.tokens is not None
         assert batch.mask is not None
         reasons = self._framing.exclude(batch.tokens.numpy())

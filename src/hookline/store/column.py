@@ -37,12 +37,12 @@ class Column:
     """Indexes like a tensor, along its rows. What it returns is a copy, and yours to change."""
 
     def __init__(
-        self, spec: ColumnSpec, raw: RawRows, starts: np.ndarray, statistics: Statistics | None
+        self, spec: ColumnSpec, raw: RawRows, rows: int, statistics: Statistics | None
     ) -> None:
         self._raw, self._codec = raw, Codec(spec)
         self.name, self.row_bytes, self.files = spec.name, spec.row_bytes, raw.files
-        self.starts, self.statistics = starts, statistics
-        self.shape = torch.Size([int(starts[-1]), *spec.shape])
+        self.statistics = statistics
+        self.shape = torch.Size([rows, *spec.shape])
         self.dtype, self.stored_dtype = self._codec.dtype, spec.dtype
 
     def __len__(self) -> int:
@@ -61,11 +61,17 @@ class Column:
         if isinstance(index, slice):
             start, stop, step = index.indices(len(self))
             if step == 1:
-                return self.decode(self.read_raw(start, max(start, stop)))
+                return self._read(start, max(start, stop))
             return self.gather(np.arange(start, stop, step))
         if isinstance(index, int | np.integer) or getattr(index, "ndim", None) == 0:
             return self.gather([operator.index(index)])[0]
         return self.gather(index)
+
+    def _read(self, start: int, stop: int) -> torch.Tensor:
+        raw = torch.empty(stop - start, self.row_bytes, dtype=torch.uint8)
+        if start < stop:
+            self._raw.read(start, stop, raw)
+        return self.decode(raw)
 
     def _pick(self, first: Any, *rest: Any) -> torch.Tensor:
         if first is Ellipsis:
@@ -78,37 +84,11 @@ class Column:
 
     def gather(self, indices: Indices) -> torch.Tensor:
         """The rows at `indices`, in that order. Negative ones count from the end."""
-        return self.decode(self.gather_raw(indices))
+        return self.decode(gather_raw(self, indices))
 
     def decode(self, raw: torch.Tensor) -> torch.Tensor:
-        """Rows from the (n, row_bytes) bytes that `gather_raw` and `read_raw` give."""
+        """Rows from (n, row_bytes) bytes, as the shards hold them."""
         return self._codec.decode(raw)
-
-    def gather_raw(
-        self, indices: Indices, out: torch.Tensor | None = None, *, mapped: bool = True
-    ) -> torch.Tensor:
-        """`mapped=False` suits rows that come in runs and are not in memory."""
-        rows = row_numbers(indices, len(self))
-        out = self._buffer(len(rows), out)
-        if len(rows):
-            (self._raw.gather if mapped else self._raw.read_rows)(rows, out)
-        return out
-
-    def read_raw(self, start: int, stop: int, out: torch.Tensor | None = None) -> torch.Tensor:
-        if not 0 <= start <= stop <= len(self):
-            raise IndexError(f"Rows {start} to {stop} are not within the {len(self):,} rows.")
-        out = self._buffer(stop - start, out)
-        if start < stop:
-            self._raw.read(start, stop, out)
-        return out
-
-    def _buffer(self, rows: int, out: torch.Tensor | None) -> torch.Tensor:
-        shape = (rows, self.row_bytes)
-        if out is None:
-            return torch.empty(shape, dtype=torch.uint8)
-        if out.shape != shape or out.dtype != torch.uint8 or not out.is_contiguous():
-            raise InputError(f"out must be a contiguous uint8 tensor of shape {shape}.")
-        return out
 
     def to_whole_memory(
         self, comm: "Communicator", memory_type: str, location: str = "cpu"
@@ -134,6 +114,18 @@ class Column:
             torch.uint8 if as_bytes else self.dtype,
             self.row_bytes if as_bytes else width,
         )
+
+
+def gather_raw(
+    column: Column, indices: Indices, out: torch.Tensor | None = None, *, mapped: bool = True
+) -> torch.Tensor:
+    """The rows' bytes, (n, row_bytes). `mapped=False` suits runs of rows that are not in memory."""
+    rows = row_numbers(indices, len(column))
+    if out is None:
+        out = torch.empty(len(rows), column.row_bytes, dtype=torch.uint8)
+    if len(rows):
+        (column._raw.gather if mapped else column._raw.read_rows)(rows, out)
+    return out
 
 
 def row_numbers(indices: Indices, length: int) -> np.ndarray:

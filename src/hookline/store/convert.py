@@ -41,20 +41,20 @@ def _plan(store: Store, dtype: str | None) -> Manifest:
     return Manifest(
         columns=plan_columns(sample, store.sites, dtype),
         provenance=store.provenance.model_copy(update={"options": options}),
-        trees=store.manifest.trees,
+        trees=store._manifest.trees,
     )
 
 
 def _copy(store: Store, shards: ShardWriter) -> None:
     start = 0
     with progress("Converting rows", len(store)) as advance:
-        for number, shard in enumerate(store.manifest.shards):
+        for number, shard in enumerate(store._manifest.shards):
             columns = {name: store[name][start : start + shard.rows] for name in store.columns}
             tokens = {}
             if shard.sequences:
                 path = sequences_path(store.path, shard.start)
                 tokens = sequences.unpack(read_checked(path, shard.sequences.checksum))
-            left_out = store.manifest.left_out if number == 0 else {}
+            left_out = store._manifest.left_out if number == 0 else {}
             shards.put(Piece(number, shard.digest, columns, left_out, tokens))
             start += shard.rows
             advance(shard.rows)

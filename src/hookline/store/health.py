@@ -15,7 +15,7 @@ _OUTLIER_FACTOR = 10
 def describe(store: Store | PathLike) -> dict[str, Any]:
     """What `hookline info --json` prints. An unfinished store is described as far as it goes."""
     store = store if isinstance(store, Store) else open_store(store, unfinished=True)
-    manifest = store.manifest
+    manifest = store._manifest
     return {
         "path": str(store.path),
         "version": manifest.version,

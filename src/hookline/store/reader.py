@@ -40,7 +40,7 @@ class Store:
     """Columns that share one row index. `open_store` makes one."""
 
     def __init__(self, path: Path, manifest: Manifest, chunks: Chunks | None = None) -> None:
-        self.path, self.manifest, self._chunks = path, manifest, chunks
+        self.path, self._manifest, self._chunks = path, manifest, chunks
         self.provenance, self.labels = manifest.provenance, manifest.labels
         self.complete = manifest.complete
         self.columns = [column.name for column in manifest.columns]
@@ -48,7 +48,7 @@ class Store:
         self._opened: dict[str, Column] = {}
 
     def __len__(self) -> int:
-        return self.manifest.rows
+        return self._manifest.rows
 
     def __contains__(self, name: object) -> bool:
         return name in self.columns
@@ -68,11 +68,11 @@ class Store:
                 + f"It has: {', '.join(self.columns)}."
             )
         if name not in self._opened:
-            self._opened[name] = self._open(self.manifest.columns[self.columns.index(name)])
+            self._opened[name] = self._open(self._manifest.columns[self.columns.index(name)])
         return self._opened[name]
 
     def _open(self, spec: ColumnSpec) -> Column:
-        shards = [shard for shard in self.manifest.shards if shard.rows]
+        shards = [shard for shard in self._manifest.shards if shard.rows]
         starts = np.cumsum([0, *(shard.rows for shard in shards)], dtype=np.int64)
         raw: RawRows
         if self._chunks:
@@ -80,23 +80,23 @@ class Store:
         else:
             files = [column_path(self.path, spec, shard.start) for shard in shards]
             raw = ShardFiles(files, starts, spec.row_bytes)
-        return Column(spec, raw, starts, self.manifest.statistics.get(spec.name))
+        return Column(spec, raw, len(self), self._manifest.statistics.get(spec.name))
 
     @property
     def fingerprint(self) -> str:
         """A hash of the data that the rows came from. Converting a store keeps it."""
-        total = len(self) + sum(shard.digest for shard in self.manifest.shards)
+        total = len(self) + sum(shard.digest for shard in self._manifest.shards)
         return f"{total % DIGEST_MODULUS:016x}"
 
     @cached_property
     def documents(self) -> int | None:
         """How many documents have rows here, or None if the store has no `document` column."""
-        return self.manifest.documents if self.complete else splits.count_documents(self)
+        return self._manifest.documents if self.complete else splits.count_documents(self)
 
     @cached_property
     def items(self) -> list[str] | None:
         """The image file of each document, in a store of images."""
-        checksum = self.manifest.items_checksum
+        checksum = self._manifest.items_checksum
         return json.loads(read_checked(self.path / ITEMS, checksum)) if checksum else None
 
     def choose_site(self, name: str | None) -> str:
@@ -114,7 +114,7 @@ class Store:
         wanted = [int(number) for number in ids]
         rising = np.unique(np.array(wanted, np.int64))
         found: dict[int, torch.Tensor] = {}
-        for shard in self.manifest.shards:
+        for shard in self._manifest.shards:
             if file := shard.sequences:
                 low, high = np.searchsorted(rising, [file.lowest, file.highest + 1])
                 if low < high:
@@ -140,8 +140,10 @@ class Store:
         return splits.partition(self, fractions, seed)
 
     def _files(self) -> list[ShardFile]:
-        columns = self.manifest.columns
-        return [f for shard in self.manifest.shards for f in shard_files(self.path, columns, shard)]
+        columns = self._manifest.columns
+        return [
+            f for shard in self._manifest.shards for f in shard_files(self.path, columns, shard)
+        ]
 
     def verify(self) -> None:
         """Read every file, and raise one error that names all that fail their checksums."""
@@ -152,7 +154,7 @@ class Store:
             for file in files:
                 problems.append(content_problem(file))
                 advance(1)
-        if checksum := self.manifest.items_checksum:
+        if checksum := self._manifest.items_checksum:
             try:
                 read_checked(self.path / ITEMS, checksum)
             except DamagedFileError:
@@ -209,3 +211,8 @@ def matching_columns(
         matches = [site for site in sites if fnmatchcase(site, pattern)]
         names += matches if matches and pattern not in store else [store[pattern].name]
     return names
+
+
+def has_text(store: Store) -> bool:
+    """Whether the store keeps the token sequences that its rows came from."""
+    return "sequence" in store and any(shard.sequences for shard in store._manifest.shards)

@@ -1,7 +1,5 @@
 """`Rows`: a subset of a store's rows that costs memory per run, not per row."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from hookline.errors import InputError
@@ -19,23 +17,6 @@ class Rows:
         self.stops = np.concatenate([stops[:-1][gaps], stops[-1:]])
         self._before = np.concatenate([[0], np.cumsum(self.stops - self.starts)])
 
-    @classmethod
-    def all(cls, length: int) -> "Rows":
-        return cls(np.array([0]), np.array([length]))
-
-    @classmethod
-    def of(cls, chosen: "Rows | Indices", length: int) -> "Rows":
-        """The subset of `length` rows that a mask, indices or a range picks."""
-        if isinstance(chosen, range) and chosen.step == 1 and chosen.start >= 0:
-            chosen = cls(np.array([chosen.start]), np.array([chosen.stop]))
-        if isinstance(chosen, Rows):
-            row_numbers(chosen.stops[-1:] - 1, length)
-            return chosen
-        rows = np.sort(row_numbers(chosen, length))
-        if len(repeats := rows[1:][rows[1:] == rows[:-1]]):
-            raise InputError(f"Row {repeats[0]} is chosen twice. A subset holds each row once.")
-        return cls(rows, rows + 1)
-
     def __len__(self) -> int:
         return int(self._before[-1])
 
@@ -49,7 +30,15 @@ class Rows:
         runs = np.searchsorted(self._before, positions, side="right") - 1
         return self.starts[runs] + (positions - self._before[runs])
 
-    def batches(self, size: int) -> Iterator[np.ndarray]:
-        """Every row number, in order, `size` at a time."""
-        for start in range(0, len(self), size):
-            yield self.take(np.arange(start, min(start + size, len(self))))
+
+def as_rows(chosen: Rows | Indices, length: int) -> Rows:
+    """The subset of `length` rows that a mask, indices or a range picks."""
+    if isinstance(chosen, range) and chosen.step == 1 and chosen.start >= 0:
+        chosen = Rows(np.array([chosen.start]), np.array([chosen.stop]))
+    if isinstance(chosen, Rows):
+        row_numbers(chosen.stops[-1:] - 1, length)
+        return chosen
+    rows = np.sort(row_numbers(chosen, length))
+    if len(repeats := rows[1:][rows[1:] == rows[:-1]]):
+        raise InputError(f"Row {repeats[0]} is chosen twice. A subset holds each row once.")
+    return Rows(rows, rows + 1)

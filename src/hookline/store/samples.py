@@ -47,7 +47,7 @@ class CollectedDataset(Dataset[Any]):
             self._trees = {
                 OUTPUTS: {site: site for site in store.sites},
                 **({"target": "target"} if "target" in {*store} - {*store.sites} else {}),
-                **store.manifest.trees,
+                **store._manifest.trees,
             }
             saved = list(self._trees)
         asked = zip(EXTRAS, (get_target, get_prediction, get_input), strict=True)

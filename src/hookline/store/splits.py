@@ -8,7 +8,7 @@ import numpy as np
 from hookline._console import say
 from hookline.errors import InputError
 from hookline.store.column import Column
-from hookline.store.rows import Rows
+from hookline.store.rows import Rows, as_rows
 
 if TYPE_CHECKING:
     from hookline.store.reader import Store
@@ -29,7 +29,9 @@ def partition(store: "Store", fractions: Sequence[float], seed: int) -> list[Row
             "none may be negative, and the first must be above 0."
         )
     if fractions[0] == 1:
-        return [Rows.all(len(store) if i == 0 else 0) for i in range(len(fractions))]
+        return [
+            as_rows(range(len(store) if i == 0 else 0), len(store)) for i in range(len(fractions))
+        ]
     starts, ids = _units(store, needed=sum(map(bool, fractions)))
     stops = np.append(starts[1:], len(store))
     units, unit_of_run = np.unique(ids, return_inverse=True)

@@ -1,9 +1,9 @@
 """Trainers for autoencoders and probes."""
 
 from hookline.training.autoencoders import train_sae, train_saes
+from hookline.training.choices import choose_config
 from hookline.training.planning import plan_sweep
 from hookline.training.probes import Probe, train_probe, train_probes
-from hookline.training.recipe import choose_config
 
 __all__ = [
     "Probe",

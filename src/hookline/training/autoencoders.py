@@ -1,36 +1,18 @@
-"""`train_sae` and `train_saes`: one pass over a store feeds any number of runs."""
+"""`train_sae` and `train_saes`."""
 
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
-from hookline._arguments import (
-    as_list,
-    check_choice,
-    whole_number,
-)
-from hookline._console import progress, say
-from hookline._files import PathLike, as_path, claim_marked_folder
+from hookline._files import PathLike, as_path
 from hookline.errors import InputError
-from hookline.feed import Loader
-from hookline.memory import WholeMemoryTensor
-from hookline.parallel import Communicator, choose_device, get_global_communicator
 from hookline.sae import SparseAutoencoder, SparseAutoencoderConfig
-from hookline.store import Store, as_store
-from hookline.training import run_folder
-from hookline.training.checkpoints import Position
-from hookline.training.learner import Learner
-from hookline.training.metrics import Destination, check_destinations
-from hookline.training.planning import Plan, make_recipe
-from hookline.training.recipe import Recipe
-from hookline.training.run import Run
-
-_MEMORY_TYPES = {"shared": "continuous", "distributed": "distributed"}
+from hookline.store import Store
+from hookline.training.metrics import Destination
+from hookline.training.planning import Plan
+from hookline.training.trainer import Settings, Trainer
 
 
 def train_sae(
@@ -67,10 +49,10 @@ def train_sae(
             ("distributed"). The default reads the store's files as it goes.
     """
     folder = None if out is None else as_path(out)
-    settings = _Settings(
+    settings = Settings(
         rows, batch_size, learning_rate, seed, holdout, checkpoint_every, log_to, device, memory
     )
-    return _Trainer(store, settings).train([((site, config), folder)])[0]
+    return Trainer(store, settings).train([((site, config), folder)])[0]
 
 
 def train_saes(
@@ -92,154 +74,5 @@ def train_saes(
             raise InputError(f"{name!r} cannot name a subfolder. Use no slash and no leading dot.")
     sweep = None if out is None else as_path(out)
     jobs = [(plan, sweep and sweep / name) for name, plan in plans.items()]
-    saes = _Trainer(store, _Settings(**options)).train(jobs, sweep)
+    saes = Trainer(store, Settings(**options)).train(jobs, sweep)
     return dict(zip(plans, saes, strict=True))
-
-
-@dataclass
-class _Settings:
-    """`train_sae`'s options, checked as far as that is possible without the store."""
-
-    rows: int | None = None
-    batch_size: int | None = None
-    learning_rate: float | None = None
-    seed: int = 0
-    holdout: float = 0.05
-    checkpoint_every: int | None = None
-    log_to: Destination | Sequence[Destination] = ()
-    device: str | torch.device | None = None
-    memory: str | None = None
-
-    @property
-    def destinations(self) -> Sequence[Destination]:
-        return as_list(self.log_to)
-
-    def check(self, has_folder: bool) -> None:
-        check_destinations(self.destinations, has_folder)
-        if self.memory is not None:
-            check_choice("memory", self.memory, _MEMORY_TYPES)
-        if self.checkpoint_every is not None:
-            whole_number("checkpoint_every", self.checkpoint_every)
-            if not has_folder:
-                raise InputError("Checkpoints go into the run's folder. Give out= too.")
-
-
-class _Trainer:
-    def __init__(self, store: Store | PathLike, settings: _Settings) -> None:
-        self._settings, self._comm = settings, get_global_communicator()
-        with self._comm.agree():
-            settings.seed = whole_number("seed", settings.seed, least=0)
-            self._store = as_store(store)
-            self._device = choose_device(settings.device)
-            self._rows = self._store.split(settings.holdout, settings.seed)[0]
-
-    def train(
-        self, jobs: list[tuple[Plan, Path | None]], sweep: Path | None = None
-    ) -> list[SparseAutoencoder]:
-        comm, folders = self._comm, [folder for _, folder in jobs]
-        with comm.agree():
-            self._settings.check(has_folder=folders[0] is not None)
-            recipes = [self._recipe(plan) for plan, _ in jobs]
-        comm.check_same([recipe.model_dump() for recipe in recipes], "training settings")
-        with comm.agree():
-            if sweep is not None and comm.get_rank() == 0:
-                claim_marked_folder(sweep, ".hookline-sweep", "a sweep of SAEs")
-        # The caller may be inside inference mode or autocast, and neither suits a trainer.
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(torch.autocast(self._device.type, enabled=False))
-            begun = [self._begin(*job, stack) for job in zip(recipes, folders, strict=True)]
-            if runs := [run for run in begun if isinstance(run, Run)]:
-                self._feed(runs)
-            return [run.finish() if isinstance(run, Run) else run for run in begun]
-
-    def _recipe(self, plan: Plan) -> Recipe:
-        settings = self._settings
-        return make_recipe(
-            self._store,
-            plan,
-            len(self._rows),
-            rows=settings.rows,
-            batch_size=settings.batch_size,
-            learning_rate=settings.learning_rate,
-            seed=settings.seed,
-            holdout=settings.holdout,
-        )
-
-    def _begin(
-        self, recipe: Recipe, folder: Path | None, stack: ExitStack
-    ) -> Run | SparseAutoencoder:
-        """A run that is ready for batches, or the autoencoder of one that has finished."""
-        comm = self._comm
-        if folder is not None and stack.enter_context(run_folder.owning(folder, recipe, comm)):
-            say(f"{folder} is already trained.")
-            with comm.agree():
-                return run_folder.load_finished(folder, recipe).to(self._device)
-        config = recipe.config
-        say(
-            f"Training a {config.architecture} SAE on {recipe.site}: {config.n_input_features:,} "
-            f"to {config.n_learned_features:,} latents, {recipe.rows:,} rows in batches of "
-            f"{recipe.batch_size:,}."
-        )
-        learner = Learner(recipe, self._store[recipe.site], self._rows, self._device, comm)
-        run = Run(recipe, learner, folder, self._settings.checkpoint_every, comm)
-        run.open_logs(self._settings.destinations, stack)
-        return run
-
-    def _feed(self, runs: list[Run]) -> None:
-        """Read from where the hindmost run stands. Rows, batch size and seed are common to all."""
-        recipe = runs[0].recipe
-        start = min((run.position for run in runs), key=lambda position: position.step)
-        sites = list(dict.fromkeys(run.recipe.site for run in runs))
-        loader = Loader(
-            self._store,
-            sites,
-            global_batch_size=recipe.batch_size,
-            seed=recipe.seed,
-            subset=self._rows,
-            dtype=torch.float32,
-            device=self._device,
-            memory=self._load_columns(sites),
-            comm=self._comm,
-        )
-        batches = _batches(loader, recipe, len(self._rows), start, self._comm)
-        with closing(batches), progress("Training", recipe.steps, start.step) as advance:
-            for batch, position in batches:
-                for run in runs:
-                    run.advance(batch[run.recipe.site], position)
-                advance(1)
-
-    def _load_columns(self, sites: list[str]) -> dict[str, WholeMemoryTensor] | None:
-        """Their memory goes with the loader."""
-        if self._settings.memory is None:
-            return None
-        memory_type = _MEMORY_TYPES[self._settings.memory]
-        return {site: self._store[site].to_whole_memory(self._comm, memory_type) for site in sites}
-
-
-def _batches(
-    loader: Loader, recipe: Recipe, available: int, position: Position, comm: Communicator
-) -> Generator[tuple[dict[str, Tensor], Position], None, None]:
-    """This rank's part of each batch after `position`, and the position that it leads to."""
-    if position.loader is not None:
-        loader.load_state_dict(position.loader)
-    while position.step < recipe.steps:
-        with closing(iter(loader)) as epoch:
-            for batch in epoch:
-                size = min(recipe.batch_size, available - position.rows % available)
-                if size > (wanted := recipe.rows - position.rows):
-                    batch, size = _first_rows(batch, wanted, comm), wanted
-                position = Position(
-                    step=position.step + 1, rows=position.rows + size, loader=loader.state_dict()
-                )
-                yield batch, position
-                if position.step == recipe.steps:
-                    return
-
-
-def _first_rows(batch: dict[str, Tensor], count: int, comm: Communicator) -> dict[str, Tensor]:
-    """This rank's part of the global batch's first `count` rows."""
-    lengths = comm.all_gather_object(len(next(iter(batch.values()))))
-    mine = max(0, count - sum(lengths[: comm.get_rank()]))
-    return {site: rows[:mine] for site, rows in batch.items()}

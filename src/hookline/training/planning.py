@@ -17,8 +17,9 @@ from hookline.sae import Provenance, SparseAutoencoderConfig
 from hookline.sae.architectures import ARCHITECTURES, Penalised, Selecting
 from hookline.store import Column, Store, as_store
 from hookline.store.reader import matching_columns
-from hookline.training import recipe as defaults
-from hookline.training.recipe import Recipe, choose_config
+from hookline.training import choices
+from hookline.training.choices import choose_config
+from hookline.training.recipe import Recipe, count_steps
 
 Plan = tuple[str | None, SparseAutoencoderConfig | None]
 """A site and a config. Either may be left to its default."""
@@ -74,13 +75,13 @@ def make_recipe(
     _check_column(store[site], config)
     if available < 2:
         raise InputError(f"{store.path} has {available} row(s) to train on. Collect more.")
-    rows = defaults.default_rows(available) if rows is None else whole_number("rows", rows)
+    rows = choices.default_rows(available) if rows is None else whole_number("rows", rows)
     if batch_size is None:
-        batch_size = defaults.default_batch_size(rows)
+        batch_size = choices.default_batch_size(rows)
     batch_size = min(whole_number("batch_size", batch_size), available)
-    steps = defaults.count_steps(rows, available, batch_size)
+    steps = count_steps(rows, available, batch_size)
     if learning_rate is None:
-        learning_rate = defaults.default_learning_rate(config, steps)
+        learning_rate = choices.default_learning_rate(config, steps)
     if not (isinstance(learning_rate, Real) and 0 < learning_rate < math.inf):
         raise InputError(f"learning_rate is {learning_rate!r}. Give a number above 0.")
     provenance = Provenance(

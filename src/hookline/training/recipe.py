@@ -1,7 +1,5 @@
-"""Everything that decides what a run learns, and the defaults that suit it to the data."""
+"""Everything that decides what a run learns."""
 
-import math
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated
 
@@ -10,76 +8,20 @@ import pydantic
 from hookline._files import PathLike
 from hookline.errors import InputError
 from hookline.sae import Provenance, SparseAutoencoderConfig
-from hookline.sae.architectures import architecture_named
 from hookline.sae.config import Count
 from hookline.sae.kernels import Adam
-from hookline.store import Store, as_store
 
-_ROWS_PER_LATENT = 96
-_ENOUGH_ROWS = 400_000
-_MOST_EPOCHS = 30
 _WARM_UP, _DECAY = 0.02, 0.5
-
-
-def choose_config(
-    store: Store | PathLike,
-    site: str | None = None,
-    *,
-    architecture: str = "topk",
-    latents: int | None = None,
-    k: int | None = None,
-    prefixes: Sequence[int] = (),
-    l1_coefficient: float | None = None,
-    n_components: int | None = None,
-) -> SparseAutoencoderConfig:
-    """A config for `site`, with as many latents as the store has the rows to train."""
-    store = as_store(store)
-    column = store[store.choose_site(site)]
-    width = column.shape[-1] if len(column.shape) > 1 else 1
-    if latents is None:
-        latents = width * _power_of_two(len(store) / _ROWS_PER_LATENT / width, 2, 32)
-        latents = max(latents, 2 * (k or 0), *prefixes)
-    if k is None and l1_coefficient is None and "k" in architecture_named(architecture).options:
-        k = default_k(width, latents)
-    return SparseAutoencoderConfig(
-        width,
-        latents,
-        n_components,
-        architecture=architecture,
-        k=k,
-        prefixes=prefixes,
-        l1_coefficient=l1_coefficient,
-    )
 
 
 def default_k(width: int, latents: int) -> int:
     return max(1, min(32, width // 8, latents // 2))
 
 
-def default_rows(available: int) -> int:
-    """One pass, or several over a small store."""
-    return max(available, min(_ENOUGH_ROWS, _MOST_EPOCHS * available))
-
-
-def default_batch_size(rows: int) -> int:
-    """A short run gains more from further steps than from larger ones."""
-    return _power_of_two(rows**0.5, 32, 4096)
-
-
-def default_learning_rate(config: SparseAutoencoderConfig, steps: int) -> float:
-    """Higher for narrow inputs, whose weights are larger, and lower for long runs."""
-    for_width = (768 / max(config.n_input_features, 48)) ** 0.5
-    return float(f"{4e-3 * for_width * min(1, (500 / steps) ** 0.5):.3g}")
-
-
 def count_steps(rows: int, available: int, batch_size: int) -> int:
     """Every epoch ends with a short batch, and so may the run."""
     epochs, rest = divmod(rows, available)
     return epochs * -(-available // batch_size) + -(-rest // batch_size)
-
-
-def _power_of_two(at_most: float, lowest: int, highest: int) -> int:
-    return 2 ** int(math.log2(min(max(at_most, lowest), highest)))
 
 
 class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):

@@ -11,7 +11,7 @@ import hookline as hl
 from hookline.analysis.report import contents
 from hookline.collection import collect_from
 from hookline.errors import HooklineWarning
-from hookline.sources import load_model
+from hookline.sources import language, load_model
 from tests import tiny
 from tests.analysis.report.conftest import HOSTILE, LABEL, random_sae
 
@@ -70,7 +70,7 @@ def test_a_link_shows_one_latent_as_the_model_has_it(visit, text_run, text_page)
 
     bars = attributes(page, ".bars i", "title")
     assert sum(int(bar.split()[-2]) for bar in bars) == (values[:, latent] > 0).sum()
-    logits = model.unembedding() @ sae.directions[latent].detach()
+    logits = language.unembedding(model) @ sae.directions[latent].detach()
     for side, sign in (("promotes", 1), ("suppresses", -1)):
         shown = page.locator(f".{side} .number").all_inner_texts()
         expected = (sign * (logits - logits.mean())).topk(8).values.tolist()

@@ -10,11 +10,13 @@ from numpy import ndarray
 
 from hookline import sources
 from hookline._console import progress
-from hookline.analysis.examples import BEFORE, BINS, Examples
-from hookline.analysis.passages import by_token, has_text, read_passages
+from hookline.analysis.examples import Examples
+from hookline.analysis.passages import by_token, read_passages
+from hookline.analysis.picks import BEFORE, BINS
 from hookline.analysis.report.page import note, to_base64
 from hookline.errors import HooklineError
 from hookline.store import Store
+from hookline.store.reader import has_text
 
 MOST_IMAGES = 20_000
 _LARGEST_SIDE = 224

@@ -9,6 +9,7 @@ from torch import Tensor
 from hookline import sources
 from hookline.analysis.report.page import note
 from hookline.sae import SparseAutoencoder
+from hookline.sources import language
 
 NEIGHBOURS = 6
 TOKENS = 8
@@ -39,7 +40,7 @@ def _nearest(directions: Tensor, latents: Tensor) -> dict[str, Any]:
 
 def _effects(directions: Tensor, model: "sources.LoadedModel") -> dict[str, Any] | None:
     """The tokens whose logits a direction raises most, then those that it lowers most."""
-    table = model.unembedding()
+    table = language.unembedding(model)
     if table is None or table.shape[1] != directions.shape[1]:
         note(
             "The tokens that latents promote are missing, since the site is not as wide as the "

@@ -14,7 +14,7 @@ from hookline import sources
 from hookline._files import PathLike, as_path, temporary_name, write_atomically, writing
 from hookline.analysis.evaluation import Evaluation, check_model, evaluate, model_of
 from hookline.analysis.examples import choose_latents, count_latents, find_examples
-from hookline.analysis.passages import Highlight, has_text, highlights
+from hookline.analysis.highlights import Highlight, highlights
 from hookline.analysis.report import contents, overview, page, weights
 from hookline.defaults import LOSS_TOKENS, REPORT_LATENTS
 from hookline.errors import HooklineError, HooklineWarning, InputError
@@ -22,6 +22,7 @@ from hookline.parallel import choose_device
 from hookline.sae import SparseAutoencoder
 from hookline.sae.applying import as_sae, fitting_column
 from hookline.store import Store, as_store
+from hookline.store.reader import has_text
 from hookline.training.metrics import METRICS
 
 

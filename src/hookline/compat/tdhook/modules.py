@@ -1,5 +1,6 @@
 """`tdhook.modules`."""
 
-from hookline.hooks.modules import HookedModule, HookedModuleRun
+from hookline.hooks.modules import HookedModule
+from hookline.hooks.runs import HookedModuleRun
 
 __all__ = ["HookedModule", "HookedModuleRun"]

@@ -31,10 +31,10 @@ class Reader:
     def __call__(self, rows: np.ndarray) -> Tensor:
         column, start, stop = self.column, int(rows[0]), int(rows[-1]) + 1
         if stop - start <= 2 * len(rows):  # One sequential read suits a cold disk.
-            raw = column.read_raw(start, stop).index_select(0, torch.from_numpy(rows - start))
+            found = column[start:stop].index_select(0, torch.from_numpy(rows - start))
         else:
-            raw = column.gather_raw(rows)
-        features = column.decode(raw).reshape(len(rows), -1).to(self.device, torch.float32)
+            found = column.gather(rows)
+        features = found.reshape(len(rows), -1).to(self.device, torch.float32)
         return features if self._encode is None else self._encode(features).float()
 
     def places(self, count: int) -> list[slice]:

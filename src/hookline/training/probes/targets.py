@@ -13,6 +13,7 @@ from torch import Tensor
 from hookline._console import first_few
 from hookline.errors import HooklineWarning, InputError
 from hookline.store import Rows, Store
+from hookline.store.rows import as_rows
 from hookline.training.probes.probe import Label
 
 Target = str | Sequence[Any] | np.ndarray | Tensor
@@ -173,7 +174,7 @@ def _divide(store: Store, fractions: Sequence[float], subset: Any, seed: int) ->
         )
     parts = [_numbers(rows) for rows in store.partition(fractions, seed)]
     if subset is not None:
-        chosen = _numbers(Rows.of(subset, len(store)))
+        chosen = _numbers(as_rows(subset, len(store)))
         parts = [np.intersect1d(rows, chosen, assume_unique=True) for rows in parts]
     for name, rows in zip(SPLITS, parts, strict=True):
         if not len(rows):

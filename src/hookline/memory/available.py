@@ -1,0 +1,37 @@
+"""How much memory this process can still take."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def available_memory() -> int:
+    """Bytes that this process can still take without swapping, within any container's limit."""
+    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """What each enclosing control group leaves, counting its page cache as free."""
+    with suppress(OSError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers == "":
+                top, limit, usage, key = _CGROUPS, "max", "current", ""
+            elif controllers == "memory":
+                top, key = _CGROUPS / "memory", "total_"
+                limit, usage = "limit_in_bytes", "usage_in_bytes"
+            else:
+                continue
+            group = Path(name.lstrip("/"))
+            for folder in (top / part for part in (group, *group.parents)):
+                with suppress(OSError, ValueError, KeyError):  # No such group, or no limit.
+                    words = (folder / "memory.stat").read_text().split()
+                    counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+                    cache = counts[f"{key}active_file"] + counts[f"{key}inactive_file"]
+                    used = int((folder / f"memory.{usage}").read_text()) - cache
+                    yield max(int((folder / f"memory.{limit}").read_text()) - used, 0)
