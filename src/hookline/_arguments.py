@@ -32,7 +32,7 @@ def optional_whole_number(name: str, value: Any) -> int | None:
 
 def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:
     if value not in (choices := list(choices)):
-        raise InputError(f"{name} is {value!r}. Choose from: {', '.join(choices)}.")
+        raise InputError(f"{name} is {value!r}. Choose from: {', '.join(map(repr, choices))}.")
 
 
 def as_list(value: Any) -> list[Any]:

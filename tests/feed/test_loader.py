@@ -277,7 +277,7 @@ def test_bad_states_are_refused(store, tmp_path):
     ("options", "message"),
     [
         ({"batch_size": 0}, "batch_size is 0"),
-        ({"batch_size": 2.5}, "integer"),
+        ({"batch_size": 2.5}, "whole number"),
         ({"rank": 2, "world_size": 2}, "rank is 2"),
         ({"last_batch_policy": "pad"}, "'fill'"),
         ({"order": "random"}, "'blocked'"),

@@ -18,7 +18,7 @@ def test_pixels_labels_and_special_tokens(dinov2, tmp_path):
     assert (len(source), source.samples, source.rows) == (3, 12, 12 * 16)
     assert torch.cat([batch.documents for batch in source]).tolist() == list(range(12))
     for batch in source:
-        assert dinov2.run(batch)[0].shape[:2] == batch.mask.shape
+        assert inputs.run(dinov2, batch)[0].shape[:2] == batch.mask.shape
         assert kept_in(batch).tolist() == [[False] * 3 + [True] * 16] * len(batch.documents)
         assert list(batch.exclude) == ["special"]
         for row, document in enumerate(batch.documents):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import hookline as hl
 from hookline.errors import DamagedFileError, InputError
+from hookline.store import reader
 from tests.stores import flip_a_bit, reseal, write
 
 ROWS = torch.arange(120.0).view(40, 3)
@@ -31,6 +32,33 @@ def test_every_bad_shard_is_reported_at_once(store, cli):
     assert code == 1
     assert [str(file) in err for file in files] == [True, True, True, False]
     assert "rebuilds just the damaged shards" in err
+
+
+@pytest.mark.parametrize("column", ["x", "target"])
+@pytest.mark.parametrize("use", ["train", "eval", "report", "probe"])
+def test_an_altered_byte_never_becomes_a_result(tmp_path, cli, use, column):
+    with hl.StoreWriter(tmp_path / "store", shard_rows=10) as writer:
+        writer.append({"x": ROWS, "target": torch.arange(40) % 2})
+    hl.SparseAutoencoder(hl.SparseAutoencoderConfig(3, 8)).save(tmp_path / "sae")
+    flip_a_bit(altered := hl.open_store(writer.path)[column].files[2])
+    sae = [tmp_path / "sae"] if use in ("eval", "report") else []
+    out = [] if use == "eval" else ["--out", tmp_path / "result"]
+    code, _, err = cli(use, *sae, writer.path, *out)
+    assert code == 1
+    assert f"{altered} does not match its checksum" in err
+    assert not (tmp_path / "result").exists()
+
+
+def test_only_what_is_used_is_verified_and_only_if_it_is_small(tmp_path, monkeypatch):
+    with hl.StoreWriter(tmp_path) as writer:
+        writer.append({"x": ROWS, "y": ROWS})
+    store = hl.open_store(tmp_path)
+    flip_a_bit(store["y"].files[0])
+    reader.verify_before_use(store, ["x"])
+    with pytest.raises(DamagedFileError):
+        reader.verify_before_use(store, ["y"])
+    monkeypatch.setattr(reader, "VERIFIED_BEFORE_USE_BYTES", ROWS.nbytes - 1)
+    reader.verify_before_use(store, ["y"])
 
 
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 0)])

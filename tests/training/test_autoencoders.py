@@ -10,7 +10,8 @@ import hookline as hl
 from hookline.errors import InputError, MissingExtraError
 from hookline.sae import architectures
 from hookline.sae.kernels.torch_backend import TorchKernels
-from hookline.training import autoencoders, learner
+from hookline.store import reader
+from hookline.training import learner, trainer
 from tests.training import planted
 
 SHORT = {"rows": 1280, "batch_size": 64}
@@ -155,7 +156,7 @@ def test_the_defaults_suit_a_tiny_store(tmp_path, architecture, count, width):
         ({"learning_rate": float("nan")}, "learning_rate is nan"),
         ({"seed": -1}, "seed is -1"),
         ({"holdout": 1}, "holdout is 1"),
-        ({"memory": "lots"}, "'shared' or 'distributed'"),
+        ({"memory": "lots"}, "'shared', 'distributed'"),
         ({"log_to": "csv"}, "tensorboard, wandb"),
         ({"checkpoint_every": 0}, "checkpoint_every is 0"),
         ({"checkpoint_every": 5, "out": None}, "Give out="),
@@ -187,6 +188,7 @@ def test_a_nan_in_the_rows_is_an_error(tmp_path, monkeypatch, sample_rows):
     (file,) = planted.store(tmp_path / "store", x=planted.rows(500))["x"].files
     with file.open("r+b") as shard:
         shard.write(b"\xff" * 4)
+    monkeypatch.setattr(reader, "VERIFIED_BEFORE_USE_BYTES", 0)  # as for a large store
     monkeypatch.setattr(learner, "_SAMPLE_ROWS", sample_rows)
     with pytest.raises(InputError, match="NaN"):
         hl.train_sae(tmp_path / "store", holdout=0, **SHORT)
@@ -199,7 +201,7 @@ def test_a_sweep_reads_the_store_once_and_equals_separate_runs(store, tmp_path, 
         loaders.append(hl.Loader(*arguments, **options))
         return loaders[-1]
 
-    monkeypatch.setattr(autoencoders, "Loader", counting)
+    monkeypatch.setattr(trainer, "Loader", counting)
     plans = hl.plan_sweep(store, ["x", "shifted"], latents=[48], ks=[2, 4])
     saes = hl.train_saes(store, plans, out=tmp_path, **SHORT)
     assert [loader.state_dict()["step"] for loader in loaders] == [20]

@@ -22,6 +22,7 @@ from hookline.sae import SparseAutoencoder
 from hookline.sae.applying import as_sae, fitting_column, placed
 from hookline.store import Column, Rows, Store, as_store
 from hookline.store.column import Indices
+from hookline.store.reader import verify_before_use
 from hookline.store.rows import as_rows
 
 _LATENT_VALUES_AT_ONCE = 1 << 23
@@ -91,6 +92,7 @@ def evaluate(
     if device is not None:
         sae = placed(sae, choose_device(device))
     column = fitting_column(sae, store, site, positions=True)
+    verify_before_use(store, [column.name])
     held_out = _held_out(sae, store) if subset is None else None
     chosen = held_out or as_rows(range(len(store)) if subset is None else subset, len(store))
     if not chosen:

@@ -22,6 +22,7 @@ from hookline.sae import SparseAutoencoder
 from hookline.sae.applying import as_sae, fitting_column, placed
 from hookline.sae.kernels import Entries, kernels_for
 from hookline.store import Store, as_store
+from hookline.store.reader import verify_before_use
 
 _BATCH_NUMBERS = 1 << 25  # Rows times latents.
 _BATCH_ROWS = 8192
@@ -63,6 +64,7 @@ def find_examples(
     chosen = choose_latents(range(total) if latents is None else latents, total)
     if top < 1 or not 1 <= spread <= BINS:
         raise InputError(f"top must be at least 1 and spread 1 to {BINS}, not {top} and {spread}.")
+    verify_before_use(store, [column.name])
     sae = placed(sae, choose_device(device), torch.float32)
     before, after = (BEFORE, AFTER) if "token" in store else (0, 0)
     size = min(max(_BATCH_NUMBERS // total, 256), _BATCH_ROWS, len(store))

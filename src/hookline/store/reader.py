@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +34,8 @@ from hookline.store.manifest import (
 from hookline.store.mapping import ShardFiles
 from hookline.store.rows import Rows
 from hookline.store.shard import DIGEST_MODULUS
+
+VERIFIED_BEFORE_USE_BYTES = 8 << 30
 
 
 class Store:
@@ -216,3 +218,16 @@ def matching_columns(
 def has_text(store: Store) -> bool:
     """Whether the store keeps the token sequences that its rows came from."""
     return "sequence" in store and any(shard.sequences for shard in store._manifest.shards)
+
+
+def verify_before_use(store: Store, sites: Collection[str]) -> None:
+    """Check `sites` and the bookkeeping beside them, unless that would take more than seconds.
+
+    Reading shows only a wrong size, and an altered byte would quietly become a wrong result.
+    """
+    if store._chunks:
+        return
+    names = [name for name in store.columns if name in sites or name not in store.sites]
+    if sum(store[name].nbytes for name in names) <= VERIFIED_BEFORE_USE_BYTES:
+        paths = {path for name in names for path in store[name].files}
+        raise_problems(content_problem(file) for file in store._files() if file.path in paths)

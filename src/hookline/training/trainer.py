@@ -21,6 +21,7 @@ from hookline.memory import WholeMemoryTensor
 from hookline.parallel import Communicator, choose_device, get_global_communicator
 from hookline.sae import SparseAutoencoder
 from hookline.store import Store, as_store
+from hookline.store.reader import verify_before_use
 from hookline.training import run_folder
 from hookline.training.checkpoints import Position
 from hookline.training.learner import Learner
@@ -78,6 +79,8 @@ class Trainer:
             recipes = [self._recipe(plan) for plan, _ in jobs]
         comm.check_same([recipe.model_dump() for recipe in recipes], "training settings")
         with comm.agree():
+            if comm.get_rank() == 0:
+                verify_before_use(self._store, [recipe.site for recipe in recipes])
             if sweep is not None and comm.get_rank() == 0:
                 claim_marked_folder(sweep, ".hookline-sweep", "a sweep of SAEs")
         # The caller may be inside inference mode or autocast, and neither suits a trainer.

@@ -61,7 +61,7 @@ def test_given_figures_leave_one_pass_over_the_store(plain_run, tmp_path, monkey
     monkeypatch.setattr(Column, "decode", lambda s, raw: decoded.append(len(raw)) or decode(s, raw))
     report = hl.write_report(plain_run.sae, plain_run.store, tmp_path / "a", evaluation=MEASURED)
     assert sum(decoded) == len(plain_run.store)
-    assert "FVU on 777 held-out rows" in report.path.read_text()
+    assert "unexplained, on 777 held-out rows" in report.path.read_text()
 
 
 @pytest.mark.parametrize("metrics", ['{"rows": 1, "fvu": 0.5}\n{"rows": 2, "f', "[1]\n3", None])

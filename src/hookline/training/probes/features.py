@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hookline.errors import InputError
 from hookline.store import Column
+from hookline.store.column import gather_raw
 
 # A block is multiplied twice in a pass, and at this size the second time finds it in cache.
 _VALUES_PER_BLOCK = 1 << 21
@@ -29,11 +30,8 @@ class Reader:
         self.block_rows = max(16, _VALUES_PER_BLOCK // max(math.prod(column.shape[1:]), widest))
 
     def __call__(self, rows: np.ndarray) -> Tensor:
-        column, start, stop = self.column, int(rows[0]), int(rows[-1]) + 1
-        if stop - start <= 2 * len(rows):  # One sequential read suits a cold disk.
-            found = column[start:stop].index_select(0, torch.from_numpy(rows - start))
-        else:
-            found = column.gather(rows)
+        close_together = rows[-1] - rows[0] < 2 * len(rows)
+        found = self.column.decode(gather_raw(self.column, rows, mapped=not close_together))
         features = found.reshape(len(rows), -1).to(self.device, torch.float32)
         return features if self._encode is None else self._encode(features).float()
 

@@ -21,7 +21,7 @@ from hookline.parallel import choose_device
 from hookline.sae import SparseAutoencoder
 from hookline.sae.applying import as_sae, fitting_column
 from hookline.store import Store, as_store
-from hookline.store.reader import matching_columns
+from hookline.store.reader import matching_columns, verify_before_use
 from hookline.training.probes.job import LOSSES, Job
 from hookline.training.probes.probe import Probe
 from hookline.training.probes.targets import Target, make_task
@@ -82,6 +82,7 @@ def train_probes(
     names = _sites(store, sites, target)
     if sae is not None:
         _check_sae(sae, store, names, k)
+    verify_before_use(store, [*names, target] if isinstance(target, str) else names)
     if method in ("logistic", "means"):
         continuous = False
     task = make_task(store, target, continuous, split, subset, seed)
