@@ -2,19 +2,20 @@ import multiprocessing
 import threading
 
 import numba
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hookline.parallel import Communicator
-from hookline.sae.kernels import loops, numba_backend, screening
+from hookline.sae.kernels import integers, loops, numba_backend
 from hookline.sae.kernels.numba_backend import NumbaKernels
 from hookline.sae.kernels.torch_backend import TorchKernels
 from hookline.sae.selection import Selector
 
 both = pytest.mark.parametrize("kernels", [NumbaKernels(), TorchKernels()], ids=["numba", "torch"])
-needs_screening = pytest.mark.skipif(not screening.has_avx2(), reason="needs AVX2")
+needs_screening = pytest.mark.skipif(not integers.has_avx2(), reason="needs AVX2")
 
 
 def assert_top_k(found, x, encoder, bias, k):
@@ -63,13 +64,13 @@ def screen(x, encoder, bias, k):
 
 @needs_screening
 @shapes
-def test_screening_is_exact(rows, width, latents, k):
+def test_screening_finds_the_same_latents(rows, width, latents, k):
     arguments = problem(rows, width, latents)
     assert_top_k(screen(*arguments, k), *arguments, k)
 
 
 @needs_screening
-def test_screening_is_exact_where_sixteen_bits_cannot_tell_latents_apart():
+def test_screening_holds_where_eight_bits_cannot_tell_latents_apart():
     x, encoder, bias = problem(50, 128, 600)
     x[0], x[1, 5], x[2], encoder[3] = 0, 1e5, 1e-25 * x[2], 0
     assert_top_k(screen(x, encoder, bias, 8), x, encoder, bias, 8)
@@ -79,11 +80,42 @@ def test_screening_is_exact_where_sixteen_bits_cannot_tell_latents_apart():
     assert_top_k(screen(x, encoder, bias, 8), x, encoder, bias, 8)
 
 
+def rounded_product(x, encoder):
+    """The 8-bit product's error, in its own units."""
+    sides = []
+    for vectors, format in ((x, integers.ROWS), (encoder, integers.LATENTS)):
+        sides.append(integers.Rounded.space_for(vectors, format))
+        dither = integers.dithers(x.shape[1])
+        integers.round_vectors(0, len(vectors), vectors.numpy(), format, dither, sides[-1])
+    rows, latents = sides
+    sums = np.empty((len(x), len(encoder)), np.int32)
+    integers.multiply(rows, latents, sums)
+    exact = (x.double() @ encoder.double().T).numpy() / rows.scales[:, None] / latents.scales
+    return sums + rows.offsets[:, None] + latents.offsets - exact
+
+
 @needs_screening
-def test_screening_seldom_needs_its_fallback(monkeypatch):
-    monkeypatch.setattr(numba_backend, "_top_k_by_blas", None)
-    arguments = problem(64, 256, 2048)
-    assert_top_k(screen(*arguments, 16), *arguments, 16)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda x: x,
+        torch.sign,
+        torch.ones_like,
+        torch.relu,
+        lambda x: x**5,
+        lambda x: torch.cat([torch.full((len(x), 1), 300.0), x[:, 1:]], 1),
+    ],
+    ids=["normal", "signs", "constant", "half zeros", "heavy tails", "one loud channel"],
+)
+@pytest.mark.parametrize("width", [128, 300, 768])
+def test_the_rounding_error_keeps_to_its_bound_whatever_the_vectors(shape, width):
+    x, encoder = shape(torch.randn(192, width)), shape(torch.randn(192, width))
+    # Vectors that are alike or opposite give the largest sums, which must not overflow.
+    for other in (encoder, x, -x):
+        error = rounded_product(x, other) / integers.error_deviation(width)
+        assert np.abs(error).max() < 6
+    if shape is not torch.ones_like:
+        assert rounded_product(x, encoder).std() < 1.05 * integers.error_deviation(width)
 
 
 @both

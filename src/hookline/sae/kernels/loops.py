@@ -24,15 +24,31 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @compiled
+def push(values: ndarray, latents: ndarray, row: int, value: float, latent: int) -> None:
+    """Offer an entry to a row's heap, whose root is the smallest value kept."""
+    if not value > values[row, 0]:
+        return
+    one, k = np.uint64(1), np.uint64(values.shape[1])
+    place, child = np.uint64(0), one
+    while child < k:
+        sibling = min(child + one, k - one)
+        child += np.uint64(values[row, sibling] < values[row, child])
+        if values[row, child] >= value:
+            break
+        values[row, place] = values[row, child]
+        latents[row, place] = latents[row, child]
+        place, child = child, child + child + one
+    values[row, place] = value
+    latents[row, place] = latent
+
+
+@compiled
 def keep_largest(
     tile: ndarray, bias: ndarray, first_latent: int, values: ndarray, latents: ndarray
 ) -> None:
-    """Offer `tile + bias` to each row's heap, whose root is the smallest value kept.
-
-    The tile may have spare rows and columns.
-    """
+    """Offer `tile + bias` to each row's heap. The tile may have spare columns."""
     # Unsigned indices spare Numba's check for negative ones, which would stop vectorisation.
-    one, k, width = np.uint64(1), np.uint64(values.shape[1]), np.uint64(len(bias))
+    width = np.uint64(len(bias))
     for row in range(len(values)):
         start = np.uint64(0)
         while start < width:
@@ -46,19 +62,7 @@ def keep_largest(
                 column = start + np.uint64(trailing_zeros(larger))
                 larger = np.uint32(larger & (larger - np.uint32(1)))
                 value = tile[row, column] + bias[column]
-                if value <= values[row, 0]:
-                    continue
-                place, child = np.uint64(0), one
-                while child < k:
-                    sibling = min(child + one, k - one)
-                    child += np.uint64(values[row, sibling] < values[row, child])
-                    if values[row, child] >= value:
-                        break
-                    values[row, place] = values[row, child]
-                    latents[row, place] = latents[row, child]
-                    place, child = child, child + child + one
-                values[row, place] = value
-                latents[row, place] = first_latent + np.int64(column)
+                push(values, latents, row, value, first_latent + np.int64(column))
             start = stop
 
 

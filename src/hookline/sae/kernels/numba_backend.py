@@ -16,13 +16,13 @@ from numpy import ndarray
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from hookline.sae.kernels import loops, screening
+from hookline.sae.kernels import integers, loops, screening
 from hookline.sae.kernels.interface import Adam, Entries, Weight
 
 # A tile of pre-activations stays in the cache, yet is large enough to repay BLAS for packing.
 _TILE_ROWS = 1024
 _TILE_LATENTS = 1024
-_SCREENED_ROWS = 132
+_SCREENED_ROWS = 96
 # Below this many multiplications, waking another thread costs more than it saves.
 _WORK_PER_THREAD = 1 << 21
 
@@ -44,7 +44,7 @@ class NumbaKernels:
         return out
 
     def top_k(self, inputs: Tensor, encoder: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        screens = _screening_pays(inputs, len(encoder), k) and screening.suits_processor()
+        screens = _screening_pays(inputs, len(encoder), k)
         find = _top_k_by_screening if screens else _top_k_by_blas
         values, latents = find(inputs.numpy(), encoder.numpy(), bias.numpy(), k)
         return torch.from_numpy(values), torch.from_numpy(latents)
@@ -90,13 +90,8 @@ class NumbaKernels:
         return torch.from_numpy(bias_gradient)
 
 
-def _candidates_for(k: int) -> int:
-    """Enough spare ones that almost every row is proved, in the fours that rescoring takes."""
-    return (k + k // 8 + 7) // 4 * 4
-
-
 def _screening_pays(inputs: Tensor, n_latents: int, k: int) -> bool:
-    return min(inputs.shape) >= 128 and n_latents >= 16 * _candidates_for(k)
+    return min(inputs.shape) >= 128 and n_latents >= 16 * k and integers.has_avx2()
 
 
 def _empty_heaps(n_rows: int, k: int) -> tuple[ndarray, ndarray]:
@@ -121,30 +116,18 @@ def _top_k_by_screening(
     x: ndarray, encoder: ndarray, bias: ndarray, k: int
 ) -> tuple[ndarray, ndarray]:
     values, latents = _empty_heaps(len(x), k)
-    proved = np.empty(len(x), bool)
     threads = _threads_for(x.size * len(encoder) // 8)
-    rounded = screening.space_for(encoder, screening.BLOCK_LATENTS)
+    rounded = integers.Rounded.space_for(encoder, integers.LATENTS)
 
     def round_latents(first: int, last: int) -> None:
-        screening.round_vectors(first, last, encoder, *rounded)
+        screening.round_latents(first, last, encoder, rounded)
 
     def rows(first: int, last: int) -> None:
         own = slice(first, last)
-        inputs = screening.space_for(x[own], screening.BLOCK_ROWS)
-        screening.round_vectors(0, len(inputs[1]), x[own], *inputs)
-        scores, candidates = _empty_heaps(last - first, _candidates_for(k))
-        screening.keep_highest_bounds(*inputs, *rounded, bias, scores, candidates)
-        best_left_out = scores[:, 0].copy()
-        screening.rescore(x[own], encoder, bias, scores, candidates)
-        no_bias = np.zeros(scores.shape[1], np.float32)
-        loops.keep_largest(scores, no_bias, 0, values[own], latents[own])
-        latents[own] = np.take_along_axis(candidates, latents[own], axis=1)
-        proved[own] = values[own, 0] >= best_left_out
+        screening.select(x[own], encoder, rounded, bias, values[own], latents[own])
 
-    _share(round_latents, len(rounded[1]), threads, threads)
+    _share(round_latents, len(encoder), threads, threads)
     _share(rows, len(x), threads * -(-len(x) // (threads * _SCREENED_ROWS)), threads)
-    if not proved.all():
-        values[~proved], latents[~proved] = _top_k_by_blas(x[~proved], encoder, bias, k)
     return values, latents
 
 
