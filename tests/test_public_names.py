@@ -16,12 +16,14 @@ import hookline as hl
 from hookline import compat, errors
 from hookline.analysis.report import Report
 from hookline.cli import app
+from hookline.compat.tdhook import HookedModuleRun, HookFactory
 from hookline.pipeline import RunResult
+from hookline.sae import ForwardPassResult
 from hookline.sources import LoadedModel
 from hookline.store import Column, Rows
 
 LIST = Path(__file__).with_name("public_names.txt")
-ONLY_RETURNED = [Column, LoadedModel, Report, Rows, RunResult]
+ONLY_RETURNED = [Column, ForwardPassResult, HookedModuleRun, LoadedModel, Report, Rows, RunResult]
 MADE_BY_CALLS = [
     *ONLY_RETURNED,
     hl.Communicator,
@@ -58,13 +60,14 @@ def lines_of(name, value):
     yield name + (arguments(value.__init__) if ours and value not in MADE_BY_CALLS else "")
     for member in members(value):
         found = inspect.getattr_static(value, member, None)
-        is_method = inspect.isfunction(found) or isinstance(found, classmethod)
+        is_method = inspect.isfunction(found) or isinstance(found, classmethod | staticmethod)
         yield f"{name}.{member}{arguments(getattr(value, member)) if is_method else ''}"
 
 
 def surface():
     for name in hl.__all__:
         yield from lines_of(name, getattr(hl, name))
+    yield from lines_of("compat.tdhook.HookFactory", HookFactory)
     for cls in ONLY_RETURNED:
         yield from lines_of(f"<{cls.__name__}>", cls)
     yield from (f"errors.{name}" for name in vars(errors) if name[0] != "_")

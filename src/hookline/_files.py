@@ -17,7 +17,7 @@ LOCK_NAME = ".hookline-lock"
 def as_path(path: PathLike) -> Path:
     """A path that a user gave, with `~` expanded."""
     if not isinstance(path, str | os.PathLike):
-        raise InputError(f"{path!r:.60} is not a file name. Give a string or a path.")
+        raise InputError(f"A {type(path).__name__} is not a file name. Give a string or a path.")
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
 
 
@@ -31,6 +31,11 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             remedy = "Free some disk space and run the same command again."
+        elif error.errno in (errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENOTEMPTY):
+            culprit = error.filename2 or error.filename or path
+            remedy = (
+                f"A file or folder is in the way of {culprit}: move it, or choose another path."
+            )
         else:
             remedy = "Make the folder writable, or choose another one."
         failure = WriteError(f"Cannot write {path}: {error.strerror or error}. {remedy}")

@@ -10,7 +10,7 @@ import pydantic
 from hookline import sources
 from hookline._console import say
 from hookline._files import PathLike, as_path, claim_marked_folder
-from hookline._sealed import read_sealed, write_sealed
+from hookline._sealed import file_checksum, read_sealed, write_sealed
 from hookline.analysis.evaluation import Evaluation, evaluate
 from hookline.analysis.highlights import Highlight
 from hookline.analysis.report import write_report
@@ -38,6 +38,7 @@ class RunResult(NamedTuple):
 class _Findings(pydantic.BaseModel, frozen=True):
     version: Literal[1] = 1
     weights: int
+    page_checksum: str
     evaluation: Evaluation
     highlights: list[Highlight]
 
@@ -103,15 +104,20 @@ def _analyse(
 ) -> _Findings:
     weights = digest(sae.state_dict())
     # The record only saves time: where it is missing or damaged, the work is done again.
-    with suppress(DamagedFileError):
+    with suppress(DamagedFileError, OSError):
         findings = read_sealed(record, _Findings, version=1, remedy="")
-        if findings.weights == weights and page.exists():
+        if (findings.weights, findings.page_checksum) == (weights, file_checksum(page)):
             say(f"{page} is already written.")
             return findings
     evaluation = evaluate(sae, store, model=model)
     report = write_report(
         folder, store, page, evaluation=evaluation, model=model, device=model.device
     )
-    findings = _Findings(weights=weights, evaluation=evaluation, highlights=report.highlights)
+    findings = _Findings(
+        weights=weights,
+        page_checksum=file_checksum(page),
+        evaluation=evaluation,
+        highlights=report.highlights,
+    )
     write_sealed(record, findings)
     return findings

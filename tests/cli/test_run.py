@@ -7,6 +7,7 @@ import pytest
 import hookline as hl
 from tests import tiny
 from tests.processes import torchrun
+from tests.stores import flip_a_bit, reseal
 
 FIGURES = ("fvu", "l0", "dead_fraction", "loss_recovered")
 
@@ -42,6 +43,29 @@ def test_text_in_evaluated_sae_out_and_nothing_done_twice(job, tmp_path, cli):
     highlight = figures["highlights"][0]
     assert f"Latent {highlight['latent']}," in again.out
     assert f"[{highlight['contexts'][0][1]}]" in again.out
+
+
+def test_damage_to_a_finished_run_is_mended_or_named(job, tmp_path, cli):
+    cli(*job, "--out", tmp_path)
+    page, store = tmp_path / "report.html", tmp_path / "store"
+    whole = page.read_bytes()
+    page.write_bytes(whole[:1000])
+    assert cli(*job, "--out", tmp_path).code == 0
+    assert page.read_bytes() == whole
+
+    flip_a_bit(tokens := next(store.glob("sequences/*")))
+    code, _, err = cli("eval", tmp_path / "sae", store)
+    assert (code, str(tokens) in err) == (1, True)
+
+    manifest = (store / "manifest.json").read_text()
+    for change in (
+        lambda fields: fields["columns"][3].update(dtype="float32"),
+        lambda fields: fields["provenance"]["options"].update(context="x"),
+        lambda fields: fields["shards"][-1].update(stop=10**30),
+    ):
+        (store / "manifest.json").write_text(manifest)
+        reseal(store / "manifest.json", change)
+        assert "manifest.json is inconsistent" in cli("eval", tmp_path / "sae", store).err
 
 
 def test_two_ranks_run_the_same_job_and_print_once(job, tmp_path, cli):

@@ -51,7 +51,7 @@ def test_names_stay_text_in_the_terminal(tmp_path, cli):
         ("--data", "empty.txt", "empty.txt"),
         ("--model", "./absent", "absent"),
         ("--dtype", "fp8", "bf16"),
-        ("--pool", "max", "mean, first, last"),
+        ("--pool", "max", "'mean', 'first', 'last'"),
         ("--device", "abacus", "cpu"),
         ("--out", ".", "already holds other files"),
     ],

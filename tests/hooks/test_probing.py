@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import hookline as hl
+from hookline.compat.tdhook import HookFactory
 from tests.hooks.models import MLP, Lambda, branches, leftovers, runs_twice
 
 
@@ -123,3 +124,12 @@ def test_a_skipped_path_never_shows_an_old_value():
     with pytest.warns(hl.HooklineWarning, match="reduced"):
         spy(x)
     assert spy.outputs is None
+
+
+def test_a_reading_hook_sees_the_output_and_changes_nothing():
+    model, x, seen = nn.Linear(2, 3), torch.randn(4, 2), []
+    expected = model(x)
+    hook = HookFactory.make_reading_hook(callback=lambda output, **_: seen.append(output) or 0)
+    with hl.register_hook_to_module(model, hook, "fwd"):
+        assert torch.equal(model(x), expected)
+    torch.testing.assert_close(seen, [expected])

@@ -175,3 +175,12 @@ def test_a_loop_still_runs_where_no_cache_can_be_written():
         numba.njit(cache=True)(namespace["double"])
     assert loops.compiled(namespace["double"])(4) == 8
     assert loops.keep_largest.stats.cache_path
+
+
+@needs_screening
+def test_screening_keeps_an_infinity():
+    x, encoder, bias = problem(8, 128, 600)
+    x[0, 3], encoder[7, 2], x[1:, 2] = torch.inf, torch.inf, 1
+    values, latents = screen(x, encoder, bias, 4)
+    assert np.isinf(values[0]).all()
+    assert (latents[1:] == 7).any(1).all()

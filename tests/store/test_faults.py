@@ -151,3 +151,23 @@ def test_what_is_not_a_store_is_said_to_be_none(tmp_path):
         hl.open_store(tmp_path / "absent")
     with pytest.raises(InputError, match=r"no manifest\.json"):
         hl.open_store(tmp_path)
+
+
+def test_a_store_without_its_manifest_is_damaged(store):
+    (store.path / "manifest.json").unlink()
+    with pytest.raises(DamagedFileError, match=r"manifest\.json.*Restore"):
+        hl.open_store(store.path)
+
+
+def test_an_altered_chunk_is_not_trained_on(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Identity())
+    path = hl.collect(model, "0", [torch.randn(500, 8)], tmp_path, "chunks", format="pt")
+    flip_a_bit(tmp_path / "chunks/0.pt")
+    with pytest.raises(DamagedFileError, match=r"0\.pt"):
+        hl.train_sae(path, rows=100)
+
+
+@pytest.mark.parametrize("fractions", [[], [1, float("nan")], ["1"], [0, 1], [2, -1]], ids=str)
+def test_fractions_that_divide_nothing_are_refused(store, fractions):
+    with pytest.raises(InputError, match="fractions"):
+        store.partition(fractions)

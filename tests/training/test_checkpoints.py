@@ -8,6 +8,7 @@ import pytest
 import hookline as hl
 from hookline.errors import DamagedFileError, HooklineWarning, InputError, StateError, WriteError
 from hookline.training import checkpoints
+from tests.stores import flip_a_bit, reseal
 from tests.training import planted
 
 SAMPLE = Path(__file__).parent.parent / "samples" / "training-v1"
@@ -181,3 +182,33 @@ def test_a_version_1_checkpoint_still_resumes(tmp_path):
     sae = hl.train_sae(tmp_path / "store", "x", config, out=tmp_path / "run", holdout=0, **options)
     assert seen[0]["step"] == 7
     planted.assert_same(sae, hl.SparseAutoencoder.load(tmp_path / "finished"), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "change", [{"step": 999}, {"rows": 64}, {"loader": None}, {"loader": {}}], ids=str
+)
+def test_an_inconsistent_checkpoint_falls_back_even_with_a_valid_checksum(
+    store, stopped, unbroken, change
+):
+    reseal(stopped / LAST / "checkpoint.json", lambda fields: fields["position"].update(change))
+    with pytest.warns(HooklineWarning, match=r"checkpoint\.json is inconsistent.*step 4"):
+        planted.assert_same(train(store, stopped), unbroken)
+
+
+def test_a_checkpoint_under_another_steps_name_is_not_taken(store, stopped, unbroken):
+    (stopped / LAST).rename(stopped / "checkpoints/step-00000008")
+    with pytest.warns(HooklineWarning, match="another step"):
+        planted.assert_same(train(store, stopped), unbroken)
+
+
+def test_a_finished_runs_damaged_weights_get_a_remedy_that_works(store, tmp_path):
+    train(store, tmp_path, rows=64)
+    flip_a_bit(tmp_path / "weights.safetensors")
+    with pytest.raises(DamagedFileError, match=rf"weights\.safetensors.*delete {tmp_path}"):
+        train(store, tmp_path, rows=64)
+
+
+def test_more_latents_than_memory_holds_are_refused_before_the_folder_is_made(store, tmp_path):
+    with pytest.raises(InputError, match="fewer latents"):
+        train(store, tmp_path / "sae", config=planted.config("topk", 10**11))
+    assert not (tmp_path / "sae").exists()

@@ -319,7 +319,7 @@ def test_a_damaged_probe_names_its_file(tmp_path, name):
         ({"target": np.linspace(0, 1, ROWS), "method": "logistic"}, "fractions"),
         ({"target": np.linspace(0, 1, ROWS), "balanced": True}, "no classes"),
         ({"target": np.arange(ROWS)}, "continuous"),
-        ({"method": "svm"}, "logistic, ridge, means"),
+        ({"method": "svm"}, "'logistic', 'ridge', 'means'"),
         ({"method": "means", "penalty": 1}, "no penalty"),
         ({"method": "means", "continuous": True}, "needs classes"),
         ({"penalty": 0}, "positive"),

@@ -8,15 +8,12 @@ import numpy as np
 import torch
 
 from hookline import sources
-from hookline._arguments import (
-    optional_whole_number,
-    whole_number,
-)
+from hookline._arguments import optional_whole_number, whole_number
 from hookline._console import progress
 from hookline._files import PathLike
 from hookline.analysis.splicing import spliced_losses
 from hookline.defaults import EVALUATION_ROWS, LOSS_TOKENS
-from hookline.errors import HooklineError, HooklineWarning, InputError
+from hookline.errors import HooklineWarning, InputError
 from hookline.parallel import choose_device
 from hookline.sae import SparseAutoencoder
 from hookline.sae.applying import as_sae, fitting_column, placed
@@ -106,7 +103,7 @@ def evaluate(
     try:
         model = model_of(store, model, device)
         losses = spliced_losses(model, sae, store, column.name, chosen, loss_tokens)
-    except HooklineError as error:
+    except InputError as error:
         warnings.warn(f"The model's loss was not measured. {error}", HooklineWarning, stacklevel=2)
         return result
     return dataclasses.replace(result, **losses._asdict())

@@ -9,13 +9,7 @@ from numpy import ndarray
 
 from hookline._console import progress
 from hookline._files import PathLike
-from hookline.analysis.picks import (
-    AFTER,
-    BEFORE,
-    BINS,
-    Picks,
-    Search,
-)
+from hookline.analysis.picks import AFTER, BEFORE, BINS, Picks, Search
 from hookline.errors import InputError
 from hookline.parallel import choose_device
 from hookline.sae import SparseAutoencoder

@@ -6,12 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
 from hookline._console import printable
-from hookline.analysis.axes import (
-    Axis,
-    fit_axis,
-    named_axis,
-    shorten,
-)
+from hookline.analysis.axes import Axis, fit_axis, named_axis, shorten
 
 Point = tuple[float, float]
 

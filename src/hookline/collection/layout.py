@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hookline._arguments import (
-    check_choice,
-)
+from hookline._arguments import check_choice
 from hookline.collection.axes import by_position, by_sample, check_samples
 from hookline.collection.runner import Result
 from hookline.errors import InputError

@@ -9,10 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from hookline._arguments import (
-    check_choice,
-    length_of,
-)
+from hookline._arguments import check_choice, length_of
 from hookline._files import PathLike, as_path
 from hookline.collection.batches import MASK_KEY, BatchReader
 from hookline.collection.job import Job, fill_store

@@ -5,20 +5,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
 from typing import Any, Self
 
-from hookline._arguments import (
-    length_of,
-)
+from hookline._arguments import length_of
 from hookline.errors import InputError, StateError
 from hookline.feed import jax_arrays
 from hookline.feed.jax_arrays import Host
 from hookline.feed.loader import Loader
-from hookline.feed.pipelines import (
-    as_pipelines,
-    ends_short,
-    policy_of,
-    source_of,
-    steps_ahead,
-)
+from hookline.feed.pipelines import as_pipelines, ends_short, policy_of, source_of, steps_ahead
 
 _END = object()
 _EQUAL_BATCHES = (

@@ -5,9 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from hookline._arguments import (
-    length_of,
-)
+from hookline._arguments import length_of
 from hookline.errors import InputError
 from hookline.feed.loader import Loader
 from hookline.feed.schedule import LastBatchPolicy

@@ -8,9 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
-from hookline._arguments import (
-    as_list,
-)
+from hookline._arguments import as_list
 from hookline._files import PathLike
 from hookline._sealed import json_checksum
 from hookline.errors import InputError

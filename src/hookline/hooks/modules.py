@@ -16,11 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from hookline.errors import HooklineWarning, StateError
 from hookline.hooks.callbacks import CacheProxy, HookFactory, Key
 from hookline.hooks.eager import eager
-from hookline.hooks.handles import (
-    HookDirection,
-    direction_named,
-    register_hook_to_module,
-)
+from hookline.hooks.handles import HookDirection, direction_named, register_hook_to_module
 from hookline.hooks.paths import resolve_submodule_path
 from hookline.hooks.runs import HookedModuleRun
 from hookline.parallel import unwrap

@@ -11,10 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from hookline.errors import StateError
 from hookline.hooks.callbacks import CacheProxy, EarlyStoppingException, Key
-from hookline.hooks.handles import (
-    MultiHookHandle,
-    direction_named,
-)
+from hookline.hooks.handles import MultiHookHandle, direction_named
 
 if TYPE_CHECKING:
     from hookline.hooks.modules import HookedModule

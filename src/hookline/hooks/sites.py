@@ -10,18 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from hookline._arguments import (
-    as_list,
-)
+from hookline._arguments import as_list
 from hookline.errors import InputError
 from hookline.hooks import values
-from hookline.hooks.paths import (
-    Step,
-    named_submodules,
-    parse_path,
-    resolve_submodule_path,
-    suggest,
-)
+from hookline.hooks.paths import Step, named_submodules, parse_path, resolve_submodule_path, suggest
 from hookline.parallel import unwrap
 
 _SITE = re.compile(

@@ -5,13 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-def available_memory() -> int:
+def available_memory(device: torch.device | None = None) -> int:
     """Bytes that this process can still take without swapping, within any container's limit."""
+    if device is not None and device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     return min([psutil.virtual_memory().available, *_room_in_cgroups()])
 
 

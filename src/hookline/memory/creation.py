@@ -5,9 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from hookline._arguments import (
-    whole_number,
-)
+from hookline._arguments import whole_number
 from hookline._files import PathLike
 from hookline.errors import InputError
 from hookline.memory.allocation import allocate

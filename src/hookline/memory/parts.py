@@ -10,10 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hookline._arguments import (
-    as_list,
-    whole_number,
-)
+from hookline._arguments import as_list, whole_number
 from hookline._files import PathLike, as_path, atomic_path, writing
 from hookline._tensors import as_bytes
 from hookline.errors import DamagedFileError, InputError, WriteError

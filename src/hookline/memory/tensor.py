@@ -7,9 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from hookline._arguments import (
-    optional_whole_number,
-)
+from hookline._arguments import optional_whole_number
 from hookline._files import PathLike
 from hookline.errors import InputError, StateError
 from hookline.memory import parts, rows

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from hookline._arguments import whole_number
 from hookline.errors import InputError
 from hookline.sources.batch import Batch
 from hookline.sources.hub import quiet
@@ -76,7 +77,7 @@ def generate(
     inputs = torch.tensor([ids], device=model.device)
     cuda = [model.device] if model.device.type == "cuda" else []
     with quiet(), torch.random.fork_rng(cuda):
-        torch.manual_seed(seed)
+        torch.manual_seed(whole_number("seed", seed, least=0))
         written = model.module.generate(
             inputs,
             attention_mask=torch.ones_like(inputs),

@@ -16,12 +16,13 @@ MANIFEST = "manifest.json"
 ITEMS = "items.json"
 COLUMNS, RECORDS, SEQUENCES = "columns", "records", "sequences"
 REPAIR = (
-    "Restore the store from a copy, or run the command that collected it again: "
-    "that rebuilds just the damaged shards."
+    "Restore the store from a copy, or run the command that collected it again: that rebuilds "
+    "just the damaged shards. One from `convert` or a StoreWriter must be written to a new folder."
 )
 
 # These columns describe a row; every other one holds activations.
-BOOKKEEPING = ("document", "sequence", "position", "token", "target")
+_INDICES = ("document", "sequence", "position", "token")
+BOOKKEEPING = (*_INDICES, "target")
 
 ITEM_BYTES = {
     **dict.fromkeys(["bool", "uint8", "int8"], 1),
@@ -97,7 +98,7 @@ class Shard(_Frozen):
     """The rows of batches `start` to `stop`: one file in each column."""
 
     start: NonNegativeInt
-    stop: PositiveInt
+    stop: PositiveInt = Field(lt=2**62)
     rows: NonNegativeInt
     checksums: list[str]
     # The sum of the batches' hashes, which is the same wherever the shards were cut.
@@ -151,6 +152,20 @@ class Manifest(_Frozen):
             reached = shard.stop
         return self
 
+    @model_validator(mode="after")
+    def _as_collection_writes_it(self) -> Self:
+        """Evaluation and reports index by these, where the store came from a Hugging Face model."""
+        if self.provenance.kind is None:
+            return self
+        for column in self.columns:
+            is_index = column.name in _INDICES and not column.site
+            if is_index and (column.shape or column.dtype not in ("int32", "int64")):
+                raise ValueError(f"{column.name!r} does not hold one integer for each row")
+        context = self.provenance.options.get("context")
+        if self.provenance.causal and not (isinstance(context, int) and 0 < context < 2**31):
+            raise ValueError("the context is not a number of tokens")
+        return self
+
     def with_records(self, records: list[Record]) -> "Manifest":
         """This store, unfinished, holding exactly the shards of `records`."""
         statistics: dict[str, Statistics] = {}
@@ -197,12 +212,16 @@ def shard_files(root: Path, columns: list[ColumnSpec], shard: Shard) -> Iterator
         yield ShardFile(path, shard.sequences.size, shard.sequences.checksum)
 
 
+def has_shard_folders(root: Path) -> bool:
+    return (root / COLUMNS).is_dir() or (root / RECORDS).is_dir()
+
+
 def read_manifest(root: Path) -> Manifest:
     remedy = "Restore it from a copy of the store, or collect again into a new folder."
     try:
         return read_sealed(root / MANIFEST, Manifest, version=VERSION, remedy=remedy)
     except HooklineError as error:
-        if (root / COLUMNS).is_dir() or (root / RECORDS).is_dir():
+        if has_shard_folders(root):
             raise
         raise InputError(
             f"{root} is not a store: it has no {COLUMNS} folder, and its {MANIFEST} is some other "

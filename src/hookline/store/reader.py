@@ -5,12 +5,13 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from hookline._console import progress
+from hookline._console import format_bytes, progress, say
 from hookline._files import PathLike, as_path
 from hookline.errors import DamagedFileError, InputError, NotFoundError
 from hookline.store import sequences, splits
@@ -26,6 +27,7 @@ from hookline.store.manifest import (
     Record,
     ShardFile,
     column_path,
+    has_shard_folders,
     read_manifest,
     read_record,
     sequences_path,
@@ -132,8 +134,8 @@ class Store:
 
     def split(self, holdout: float = 0.05, seed: int = 0) -> tuple[Rows, Rows]:
         """The rows to train on, and about `holdout` of all rows from other documents."""
-        if not 0 <= holdout < 1:
-            raise InputError(f"holdout is {holdout}, and must be at least 0 and below 1.")
+        if not (isinstance(holdout, Real) and 0 <= holdout < 1):
+            raise InputError(f"holdout is {holdout!r}, and must be at least 0 and below 1.")
         train, held_out = self.partition([1 - holdout, holdout], seed)
         return train, held_out
 
@@ -171,7 +173,7 @@ def committed_records(root: Path) -> list[Record]:
 def load_store(path: PathLike, *, unfinished: bool = False) -> Store:
     """`open_store`, without looking at the shards."""
     root = as_path(path).absolute()
-    if not (root / MANIFEST).exists():
+    if not ((root / MANIFEST).exists() or has_shard_folders(root)):
         if is_chunk_folder(root):
             chunks = Chunks(root)
             return Store(root, chunks.manifest(), chunks)
@@ -225,9 +227,13 @@ def verify_before_use(store: Store, sites: Collection[str]) -> None:
 
     Reading shows only a wrong size, and an altered byte would quietly become a wrong result.
     """
-    if store._chunks:
-        return
-    names = [name for name in store.columns if name in sites or name not in store.sites]
-    if sum(store[name].nbytes for name in names) <= VERIFIED_BEFORE_USE_BYTES:
-        paths = {path for name in names for path in store[name].files}
+    # A chunk holds every column, and has one checksum for all.
+    unused = () if store._chunks else set(store.sites) - set(sites)
+    columns = [store[name] for name in store.columns if name not in unused]
+    if (size := sum(column.nbytes for column in columns)) > VERIFIED_BEFORE_USE_BYTES:
+        say(f"The checksums of {format_bytes(size)} are left unread: `hookline verify` reads them.")
+    elif store._chunks:
+        store._chunks.verify()
+    else:
+        paths = {path for column in columns for path in column.files}
         raise_problems(content_problem(file) for file in store._files() if file.path in paths)

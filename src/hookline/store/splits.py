@@ -1,6 +1,7 @@
 """Dividing a store's rows so that no document is on two sides."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,7 +24,8 @@ def count_documents(store: "Store") -> int | None:
 
 
 def partition(store: "Store", fractions: Sequence[float], seed: int) -> list[Rows]:
-    if min(fractions, default=0) < 0 or not fractions[0] > 0 or abs(sum(fractions) - 1) > 1e-6:
+    are_shares = all(isinstance(one, Real) and float(one) >= 0 for one in fractions)
+    if not (are_shares and abs(sum(fractions) - 1) <= 1e-6 and fractions[0] > 0):
         raise InputError(
             f"Cannot divide a store into the fractions {list(fractions)}. They must add up to 1, "
             "none may be negative, and the first must be above 0."

@@ -9,9 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from hookline._arguments import (
-    optional_whole_number,
-)
+from hookline._arguments import optional_whole_number
 from hookline._files import PathLike, as_path
 from hookline.errors import DamagedFileError, InputError, StateError
 from hookline.store import draft

@@ -5,7 +5,7 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pydantic
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from hookline._files import sync, temporary_name, writing
 from hookline._sealed import json_checksum, read_sealed, write_sealed
 from hookline.errors import DamagedFileError, HooklineWarning
+from hookline.feed.state import State as LoaderState
 from hookline.parallel import Communicator
 from hookline.sae.formats.files import Seal, mapped_tensors, write_tensors
 from hookline.training.recipe import Recipe
@@ -36,6 +37,16 @@ class _Manifest(pydantic.BaseModel, frozen=True, extra="forbid"):
     position: Position
     parts: list[Seal] = pydantic.Field(min_length=1)
 
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        loader = LoaderState.model_validate(self.position.loader)
+        batch = max(1, loader.global_batch_size)
+        step = loader.epoch * -(-loader.rows // batch) + loader.step
+        rows = loader.epoch * loader.rows + min(loader.step * batch, loader.rows)
+        if (step, rows) != (self.position.step, self.position.rows):
+            raise ValueError("the run and its loader are not at the same place")
+        return self
+
 
 class Checkpoints:
     """The last two checkpoints of one run. `states` has a state per component. All collective."""
@@ -47,7 +58,7 @@ class Checkpoints:
         self._last_good: Path | None = None
 
     def save(self, states: list[State], position: Position) -> None:
-        final, rank = self._folder / f"step-{position.step:08}", self._comm.get_rank()
+        final, rank = self._folder / _name_at(position.step), self._comm.get_rank()
         draft = temporary_name(final)
         part = draft / _part_name(rank)
         with self._comm.agree(), writing(draft):
@@ -102,6 +113,8 @@ class Checkpoints:
         manifest = read_sealed(folder / _MANIFEST, _Manifest, version=VERSION, remedy="")
         if manifest.recipe_checksum != self._recipe_checksum:
             raise DamagedFileError(f"{folder / _MANIFEST} belongs to another run.")
+        if folder.name != _name_at(manifest.position.step):
+            raise DamagedFileError(f"{folder / _MANIFEST} belongs to another step.")
         mine = states[0].share
         for rank, seal in enumerate(manifest.parts):
             theirs = share_of(self._n_latents, rank, len(manifest.parts))
@@ -120,6 +133,10 @@ class Checkpoints:
         for path in set(self._committed()) - keep:
             # Renamed first, so that a kill leaves no half of one to be taken for damage.
             shutil.rmtree(path.rename(temporary_name(path)))
+
+
+def _name_at(step: int) -> str:
+    return f"step-{step:08}"
 
 
 def _part_name(rank: int) -> str:

@@ -7,10 +7,7 @@ from itertools import product
 from numbers import Real
 from typing import Any
 
-from hookline._arguments import (
-    as_list,
-    whole_number,
-)
+from hookline._arguments import as_list, whole_number
 from hookline._files import PathLike
 from hookline.errors import InputError
 from hookline.sae import Provenance, SparseAutoencoderConfig

@@ -62,7 +62,7 @@ def load_finished(folder: Path, recipe: Recipe) -> SparseAutoencoder:
     remedy = _REMEDY.format(folder=folder)
     if not (folder / native.CONFIG).exists():
         raise DamagedFileError(f"The run finished, but {folder / native.CONFIG} is gone. {remedy}")
-    sae = SparseAutoencoder.load(folder)
+    sae = native.read(folder, remedy)
     if (sae.config, sae.provenance) != (recipe.config, recipe.provenance):
         raise DamagedFileError(f"The SAE in {folder} is not the one trained there. {remedy}")
     return sae

@@ -8,16 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hookline._arguments import (
-    as_list,
-    check_choice,
-    whole_number,
-)
-from hookline._console import progress, say
+from hookline._arguments import as_list, check_choice, whole_number
+from hookline._console import format_bytes, progress, say
 from hookline._files import PathLike, claim_marked_folder
 from hookline.errors import InputError
 from hookline.feed import Loader
-from hookline.memory import WholeMemoryTensor
+from hookline.memory import WholeMemoryTensor, available_memory
 from hookline.parallel import Communicator, choose_device, get_global_communicator
 from hookline.sae import SparseAutoencoder
 from hookline.store import Store, as_store
@@ -77,6 +73,7 @@ class Trainer:
         with comm.agree():
             self._settings.check(has_folder=folders[0] is not None)
             recipes = [self._recipe(plan) for plan, _ in jobs]
+            self._check_room(recipes)
         comm.check_same([recipe.model_dump() for recipe in recipes], "training settings")
         with comm.agree():
             if comm.get_rank() == 0:
@@ -105,6 +102,20 @@ class Trainer:
             seed=settings.seed,
             holdout=settings.holdout,
         )
+
+    def _check_room(self, recipes: list[Recipe]) -> None:
+        """The kernel answers an excessive request by killing a process, so ask beforehand."""
+        configs = [recipe.config for recipe in recipes]
+        weights = sum(
+            c.n_input_features * c.n_learned_features * (c.n_components or 1) for c in configs
+        )
+        # Two float32 matrices, each with Adam's two moments.
+        needed = 24 * weights // self._comm.get_size()
+        if needed > (free := available_memory(self._device)):
+            raise InputError(
+                f"The weights and their optimiser need {format_bytes(needed)} on {self._device}, "
+                f"which has {format_bytes(free)} free. Train fewer latents, or on more devices."
+            )
 
     def _begin(
         self, recipe: Recipe, folder: Path | None, stack: ExitStack

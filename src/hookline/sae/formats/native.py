@@ -29,7 +29,7 @@ def write(sae: SparseAutoencoder, folder: Path) -> None:
     write_sealed(folder / CONFIG, manifest)
 
 
-def read(folder: Path) -> SparseAutoencoder:
-    manifest = read_sealed(folder / CONFIG, _Manifest, version=VERSION, remedy=REMEDY)
-    weights = read_tensors(folder / WEIGHTS, REMEDY, manifest.weights)
+def read(folder: Path, remedy: str = REMEDY) -> SparseAutoencoder:
+    manifest = read_sealed(folder / CONFIG, _Manifest, version=VERSION, remedy=remedy)
+    weights = read_tensors(folder / WEIGHTS, remedy, manifest.weights)
     return assemble(manifest.config, weights, folder / WEIGHTS, manifest.provenance)

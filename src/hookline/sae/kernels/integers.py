@@ -1,7 +1,8 @@
 """Products of vectors that are rounded to bytes, which AVX2 multiplies twice as fast as float32.
 
 Before rounding, each element is moved by a fixed random amount that the product takes off again.
-With such a dither the rounding errors are uniform and independent, whatever the vectors hold.
+With such a dither the rounding errors are uniform and independent, for any vectors that are
+themselves independent of it.
 """
 
 from functools import cache

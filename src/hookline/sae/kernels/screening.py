@@ -2,8 +2,8 @@
 
 An 8-bit product, plus a margin for its error, gives a bound on every pre-activation. Only a latent
 whose bound is above the row's k-th value is computed in float32, so every value that is kept is
-exact. The choice is approximate: the chance that a latent exceeds its bound, and so may be passed
-over, is below 2 in 10^8.
+exact. The choice is approximate: unless the data was built against the dither, the chance that a
+latent exceeds its bound, and so may be passed over, is below 2 in 10^8.
 """
 
 import numpy as np
@@ -91,7 +91,7 @@ def _kth_largest_or_less(values: ndarray, k: int, maxima: ndarray) -> np.float32
 def _take_above(bounds: ndarray, floor: np.float32, flags: ndarray, found: ndarray) -> int:
     """List the latents whose bounds are above `floor`, and zero those bounds."""
     for i in range(len(bounds)):
-        flags[i] = bounds[i] > floor
+        flags[i] = not bounds[i] <= floor  # A vector that holds infinity has NaN for a bound.
     count, words = 0, flags.view(np.uint64)
     for word in range(len(words)):
         above = words[word]

@@ -8,12 +8,7 @@ from typing import Any
 
 import torch
 
-from hookline._arguments import (
-    as_list,
-    check_choice,
-    optional_whole_number,
-    whole_number,
-)
+from hookline._arguments import as_list, check_choice, optional_whole_number, whole_number
 from hookline._files import PathLike
 from hookline.errors import InputError
 from hookline.memory import available_memory
@@ -89,8 +84,7 @@ def train_probes(
     if balanced and not task.labels:
         raise InputError("A continuous target has no classes to balance. Leave balanced out.")
     if memory_budget is None:
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
-        memory_budget = min(free // 4, _LARGEST_DEFAULT_BUDGET)
+        memory_budget = min(available_memory(device) // 4, _LARGEST_DEFAULT_BUDGET)
     job = Job(
         store=store,
         task=task,
