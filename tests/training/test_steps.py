@@ -40,13 +40,15 @@ def weights_of(state):
     return [state.encoder, state.vectors["bias"], state.decoder, state.decoder_bias]
 
 
-def assert_follows(step, batches, loss_of):
+def assert_follows(step, batches, loss_of, bias_gain=1, quiet=lambda: 0):
     """`loss_of(pre, decode, targets)` gives the loss, the squared error and the code."""
     ours = weights_of(step.state)
     encoder, bias, decoder, offset = theirs = [w.value.clone().requires_grad_() for w in ours]
     settings = step.recipe.adam(1)
     optimizer = torch.optim.Adam(
-        theirs, betas=(settings.beta1, settings.beta2), eps=settings.epsilon
+        [{"params": [encoder, decoder, offset]}, {"params": [bias]}],
+        betas=(settings.beta1, settings.beta2),
+        eps=settings.epsilon,
     )
     for number, batch in enumerate(batches[:6], 1):
         before = [weight.first.clone() for weight in ours]
@@ -60,8 +62,11 @@ def assert_follows(step, batches, loss_of):
         loss.backward()
         with torch.no_grad():
             decoder.grad -= (decoder.grad * decoder).sum(1, keepdim=True) * decoder
-            optimizer.param_groups[0]["lr"] = step.recipe.adam(number).rate
+            rate = step.recipe.adam(number).rate
+            for group, gain in zip(optimizer.param_groups, (1, bias_gain), strict=True):
+                group["lr"] = gain * rate
             optimizer.step()
+            bias += quiet() * bias_gain * rate
             decoder.copy_(normalize(decoder))
 
         assert outcome.squared_error == pytest.approx(error.item(), rel=1e-5)
@@ -97,7 +102,7 @@ def test_the_sparse_step_matches_dense_autograd(kernels, architecture, prefixes)
         loss = torch.stack(errors).square().sum() / len(errors) + revival.square().sum() / 32
         return loss / 2, errors[-1].square().sum(), code
 
-    assert_follows(step, batches, loss_of)
+    assert_follows(step, batches, loss_of, 0.4 * 32**0.5, quiet=lambda: idle >= 4096)
     assert torch.equal(step.state.idle, idle)
     assert (step.state.encoder.value[DEAD] != silenced).any(1).all()
 

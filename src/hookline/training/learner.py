@@ -21,6 +21,7 @@ from hookline.training.sparse_step import SparseStep
 from hookline.training.state import State
 from hookline.training.step import Batch, Step, squared_norm
 
+# The scaling is fitted on this many rows. A long run draws its first directions from more.
 _SAMPLE_ROWS = 16_384
 # An error this many times the data's variance is not one that training comes back from.
 _DIVERGED = 100
@@ -40,11 +41,12 @@ class Learner:
             )
         self._recipe, self._comm, self._kernels = recipe, comm, kernels_for(device)
         generator = np.random.default_rng(recipe.seed)
-        chosen = generator.choice(len(rows), min(len(rows), _SAMPLE_ROWS), replace=False)
+        wanted = min(max(recipe.rows // 8, _SAMPLE_ROWS), 4 * _SAMPLE_ROWS)
+        chosen = generator.choice(len(rows), min(len(rows), wanted), replace=False)
         with comm.agree():
             sample = column.gather(rows.take(chosen))
         self._selects = isinstance(architecture_named(config.architecture), Selecting)
-        self.states = [self._start(part.to(device).float()) for part in self._components(sample)]
+        self.states = [self._start(part, device) for part in self._components(sample)]
         self._steps: list[Step] = [
             (SparseStep if self._selects else DenseStep)(recipe, state, self._kernels, comm)
             for state in self.states
@@ -53,13 +55,14 @@ class Learner:
     def _components(self, rows: Tensor) -> tuple[Tensor, ...]:
         return (rows,) if self._recipe.config.n_components is None else rows.unbind(1)
 
-    def _start(self, sample: Tensor) -> State:
+    def _start(self, sample: Tensor, device: torch.device) -> State:
         # Fitted once, because ranks on different processors would round differently.
         fitted: list[Tensor] = []
         with self._comm.agree():
             if self._comm.get_rank() == 0:
-                fitted = [tensor.cpu() for tensor in Scaling.fit(sample, self._recipe.site)]
-        scaling = Scaling(*(t.to(sample.device) for t in self._comm.broadcast_object(fitted)))
+                rows = sample[:_SAMPLE_ROWS].to(device).float()
+                fitted = [tensor.cpu() for tensor in Scaling.fit(rows, self._recipe.site)]
+        scaling = Scaling(*(t.to(device) for t in self._comm.broadcast_object(fitted)))
         return State.start(self._recipe, sample, scaling, self._kernels, self._comm)
 
     def learn(self, rows: Tensor, step: int) -> Figures:

@@ -54,6 +54,16 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
         return max(200 * self.config.n_learned_features // self.k, 2 * self.batch_size)
 
     @property
+    def quiet_after(self) -> int:
+        """After this many rows without firing, a latent's bias is raised until it fires."""
+        return max(12 * self.config.n_learned_features // self.k, 4096)
+
+    @property
+    def bias_gain(self) -> float:
+        """How much faster a bias learns: a step of the weights moves a whole row's sum."""
+        return max(1, 0.4 * self.config.n_input_features**0.5)
+
+    @property
     def auxiliary_k(self) -> int:
         return max(1, min(256, self.config.n_input_features // 2))
 

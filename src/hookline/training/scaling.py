@@ -42,7 +42,7 @@ class Scaling(NamedTuple):
         variances, axes = torch.linalg.eigh((centred.T @ centred).double() / len(sample))
         # Whitening only these does as well as whitening all, for a third of the work or less.
         n_axes = min(len(variances) // 6, _MOST_AXES)
-        gains = (variances.flip(0).clamp(min=0) + _RIDGE) ** (-1 / 3)
+        gains = (variances.flip(0).clamp(min=0) + _RIDGE) ** (-1 / 4)
         axes = axes.flip(1)[:, :n_axes]
         shrinkage = (1 - gains[:n_axes] / gains[n_axes])[:, None] * axes.T
         return cls(mean, scale.float(), axes.float().contiguous(), shrinkage.float().contiguous())

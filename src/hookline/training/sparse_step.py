@@ -47,7 +47,10 @@ class SparseStep(Step):
         gradient = self.kernels.update(
             entries, batch.inputs, errors, state.encoder, state.decoder, adam
         )
-        bias.descend(gradient, adam)
+        bias_rate = adam.rate * self.recipe.bias_gain
+        bias.descend(gradient, adam._replace(rate=bias_rate))
+        # A latent that stops firing gets no gradient, and in a wide SAE a third of them would.
+        bias.value.add_(state.idle >= self.recipe.quiet_after, alpha=bias_rate)
         state.decoder_bias.descend(errors[:n_rows].sum(0), adam)
         return Outcome(squared_error, len(code.values))
 

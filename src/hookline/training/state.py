@@ -1,19 +1,17 @@
-"""One autoencoder's weights under training: where they start, and the SAE that they stand for."""
+"""One autoencoder's weights under training, and the SAE that they stand for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from hookline.parallel import Communicator
 from hookline.sae.architectures import Penalised, architecture_named
 from hookline.sae.kernels import Kernels, Weight
 from hookline.training.recipe import Recipe
 from hookline.training.scaling import Scaling
-
-_CALIBRATION_ROWS = 256
+from hookline.training.starting import calibrate, first_directions
 
 
 def share_of(total: int, rank: int, ranks: int) -> slice:
@@ -47,8 +45,8 @@ class State:
         """The same autoencoder at any number of ranks: each draws it whole and keeps its share."""
         config, k = recipe.config, recipe.k
         n_latents = config.n_learned_features
-        directions = _first_directions(sample, scaling, n_latents, recipe.seed, kernels)
-        gain, cutoff = _calibrate(directions, sample[:_CALIBRATION_ROWS], scaling, k, kernels)
+        directions = first_directions(sample, scaling, n_latents, recipe.seed, kernels)
+        gain, cutoff = calibrate(directions, sample, scaling, k, kernels)
         share = share_of(n_latents, comm.get_rank(), comm.get_size())
         directions = directions[share].clone()
 
@@ -113,32 +111,3 @@ def _flattened(groups: Mapping[str, Weight | Scaling]) -> dict[str, Tensor]:
         for name, group in groups.items()
         for field, tensor in group._asdict().items()
     }
-
-
-def _first_directions(
-    sample: Tensor, scaling: Scaling, n_latents: int, seed: int, kernels: Kernels
-) -> Tensor:
-    """Rows of the data, which already point where latents are needed, plus noise to part them."""
-    generator = torch.Generator().manual_seed(seed)
-    order = torch.randperm(max(len(sample), n_latents), generator=generator)[:n_latents]
-    # The more latents there are, the more of them would start alike, lose out and die.
-    spread = min(0.9 * max(1, n_latents / (4 * sample.shape[1])), 4)
-    directions = scaling.mean.new_empty(n_latents, sample.shape[1])
-    for chosen, out in zip((order % len(sample)).split(4096), directions.split(4096), strict=True):
-        rows = scaling.whiten(scaling.targets(sample[chosen].to(out)), kernels)
-        noise = normalize(torch.randn(rows.shape, generator=generator)).to(out)
-        normalize(normalize(rows) + spread * noise, out=out)
-    return directions
-
-
-def _calibrate(
-    directions: Tensor, rows: Tensor, scaling: Scaling, k: int, kernels: Kernels
-) -> tuple[float, float]:
-    """The encoder's gain at which k latents a row reconstruct best, and then their cutoff."""
-    targets = scaling.targets(rows.to(directions))
-    pre = scaling.whiten(targets, kernels) @ directions.T
-    largest = pre.flatten().topk(k * len(pre), sorted=False).values
-    cutoff = largest.amin().clamp(min=0.1 * largest.abs().mean())
-    decoded = pre.mul_(pre >= cutoff) @ directions
-    gain = ((decoded * targets).sum() / decoded.square().sum()).nan_to_num(1).clamp(min=1e-3)
-    return float(gain), max(float(gain * cutoff), 1e-3)
