@@ -1,16 +1,66 @@
 """The command line.
 
 Wall time of fresh processes, with the model downloaded already. `hookline run` has all its
-defaults and an empty kernel cache, as after installation.
+defaults and an empty kernel cache, as after installation. Its parts are timed from inside: the
+model's passes, Numba's compiler, and what is left of each stage without those. The rest is starting
+Python, importing and loading the model.
 """
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from benchmarks.harness import CACHE, Figure, median_seconds
+
+
+class Clock:
+    """Seconds spent in wrapped functions, each without those that it calls."""
+
+    def __init__(self) -> None:
+        self.seconds: Counter[str] = Counter()
+
+    def wrap(self, name: str, function: Callable) -> Callable:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            started, before = time.perf_counter(), self.seconds.total()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                inside = self.seconds.total() - before
+                self.seconds[name] += time.perf_counter() - started - inside
+
+        return timed
+
+
+def profile_run(out: str) -> dict[str, float]:
+    from numba.core import event
+
+    from hookline import cli, pipeline
+    from hookline.collection.runner import Runner
+    from hookline.sources import language
+
+    clock = Clock()
+    for name, (owner, attribute) in {
+        "The model, while collecting": (Runner, "_pass"),
+        "The model, for the three losses": (language, "logits"),
+        "Tokenising and storing": (pipeline, "collect_from"),
+        "Training": (pipeline, "train_sae"),
+        "Evaluating": (pipeline, "evaluate"),
+        "The report": (pipeline, "write_report"),
+    }.items():
+        setattr(owner, attribute, clock.wrap(name, getattr(owner, attribute)))
+    compiling: list[float] = []
+    with event.install_timer("numba:compile", compiling.append), suppress(SystemExit):
+        cli.main(["run", "--out", out, "--json"])
+    clock.seconds["Training"] -= sum(compiling)
+    return {**clock.seconds, "Compiling the kernels, once": sum(compiling)}
 
 
 def run() -> list[Figure]:
@@ -18,16 +68,27 @@ def run() -> list[Figure]:
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         environment = {**os.environ, "NUMBA_CACHE_DIR": f"{scratch}/kernels"}
 
-        def seconds(*arguments: str, rounds: int = 1) -> float:
-            command = [sys.executable, "-m", "hookline", *arguments]
-            call = partial(
-                subprocess.run, command, env=environment, check=True, capture_output=True
+        def python(*arguments: str) -> str:
+            return subprocess.check_output(
+                [sys.executable, "-m", *arguments], env=environment, text=True
             )
+
+        def seconds(*arguments: str, rounds: int) -> float:
+            call = partial(python, "hookline", *arguments)
             return median_seconds({"call": call}, rounds=rounds, warm_up=0)["call"]
 
-        job = ("run", "--out", f"{scratch}/run")
+        started = time.perf_counter()
+        _, profile = python("benchmarks.startup", f"{scratch}/run").splitlines()
+        whole, parts = time.perf_counter() - started, json.loads(profile)
+        again = seconds("run", "--out", f"{scratch}/run", rounds=1)
         return [
             Figure("`hookline --help`", seconds("--help", rounds=9), "s", at_most=0.5),
-            Figure("`hookline run`", seconds(*job), "s", at_most=300),
-            Figure("The same again, with every stage finished", seconds(*job), "s"),
+            Figure("`hookline run`", whole, "s", at_most=300),
+            *(Figure(f"↳ {name}", taken, "s") for name, taken in parts.items()),
+            Figure("↳ The rest", whole - sum(parts.values()), "s"),
+            Figure("The same again, with every stage finished", again, "s"),
         ]
+
+
+if __name__ == "__main__":
+    print(json.dumps(profile_run(sys.argv[1])))

@@ -52,5 +52,5 @@ class Scaling(NamedTuple):
 
     def whiten(self, targets: Tensor, kernels: Kernels) -> Tensor:
         """The map is symmetric, so it also folds itself into the rows of an encoder."""
-        excess = kernels.multiply(kernels.multiply(targets, self.axes), self.shrinkage)
+        excess = kernels.multiply(targets, self.axes, self.shrinkage)
         return torch.sub(targets, excess, out=excess)

@@ -70,8 +70,8 @@ class Kernels(Protocol):
     def taking_cores(self) -> AbstractContextManager[object]:
         """A context for a whole step, in which other libraries' threads keep out of the way."""
 
-    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        """`left @ right`."""
+    def multiply(self, left: Tensor, middle: Tensor, right: Tensor) -> Tensor:
+        """`left @ middle @ right`."""
 
     def top_k(self, inputs: Tensor, encoder: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """Each row's k largest positive pre-activations and their latents, (B, k), unordered.

@@ -33,14 +33,14 @@ class NumbaKernels:
     def taking_cores(self) -> AbstractContextManager[object]:
         return _taking_cores()
 
-    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
+    def multiply(self, left: Tensor, middle: Tensor, right: Tensor) -> Tensor:
         out = left.new_empty(len(left), right.shape[1])
-        a, b, product = left.numpy(), right.numpy(), out.numpy()
+        a, b, c, product = left.numpy(), middle.numpy(), right.numpy(), out.numpy()
 
         def rows(first: int, last: int) -> None:
-            np.matmul(a[first:last], b, out=product[first:last])
+            np.matmul(a[first:last] @ b, c, out=product[first:last])
 
-        _share_products(rows, len(a), a.size * b.shape[1])
+        _share_products(rows, len(a), len(a) * (b.size + c.size))
         return out
 
     def top_k(self, inputs: Tensor, encoder: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:

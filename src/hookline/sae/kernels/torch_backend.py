@@ -15,8 +15,8 @@ class TorchKernels:
     def taking_cores(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        return left @ right
+    def multiply(self, left: Tensor, middle: Tensor, right: Tensor) -> Tensor:
+        return left @ middle @ right
 
     def top_k(self, inputs: Tensor, encoder: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values = inputs.new_zeros(len(inputs), k)
