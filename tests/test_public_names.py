@@ -10,6 +10,7 @@ import pkgutil
 import re
 from pathlib import Path
 
+import pydantic
 import typer
 
 import hookline as hl
@@ -49,7 +50,7 @@ def members(cls):
             assigned = " ".join(re.findall(r"^ +(self\.[^=(\n]*) = ", source, re.MULTILINE))
             names |= {*re.findall(r"self\.(\w+)", assigned), *vars(base)}
             names |= set(inspect.get_annotations(base))
-    return sorted(name for name in names if name[0] != "_" and name != "model_config")
+    return sorted(name for name in names - set(dir(pydantic.BaseModel)) if name[0] != "_")
 
 
 def lines_of(name, value):

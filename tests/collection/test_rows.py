@@ -197,7 +197,7 @@ def test_a_transformer_encoders_fast_path_does_not_hide_rows(collect):
         ([torch.ones(2, 5)], {"rows": "tokens"}, "no axis of positions"),
         ([(torch.ones(1, 5), [torch.nan])], {"save_target": True}, "every sample a label"),
         ([torch.ones(2, 5)], {"keep_first": False}, "needs positions"),
-        ([torch.ones(2, 5)], {"rows": "words"}, "samples, tokens, patches"),
+        ([torch.ones(2, 5)], {"rows": "words"}, "'samples', 'tokens', 'patches'"),
         ([torch.ones(2, 3, 5), torch.ones(2, 4, 5)], {}, "one row per token"),
         ([torch.full((2, 5), torch.nan)], {"max_norm": 1}, "NaN"),
         ([{"input": torch.ones(4, 4, 5), "mask": MASK}], {"rows": "tokens"}, "mask_key='mask'"),

@@ -191,7 +191,7 @@ def test_mistakes(gpt2, bert, tmp_path):
         (gpt2, None, {"context": 1}, "--context 2 or more"),
         (bert, None, {"context": 2}, "--context 3 or more"),
         (gpt2, None, {"tokens": 0}, "tokens is 0"),
-        (gpt2, None, {"batch_size": 1.5}, "batch_size must be"),
+        (gpt2, None, {"batch_size": 1.5}, "batch_size is 1.5"),
         (gpt2, None, {"label_column": "y"}, "has no columns"),
         (gpt2, [], {}, "data must be"),
     ]:

@@ -152,6 +152,9 @@ def _multiply_block(
                 context, builder, array.data, shape, shape, "C", indices
             )
 
+        def as_vector(pointer: Any, kind: Any) -> Any:
+            return builder.bitcast(pointer, kind.as_pointer())
+
         def spread(pointer: Any) -> Any:
             one = builder.insert_element(halves(None), builder.load(pointer), cgutils.int32_t(0))
             return builder.shuffle_vector(one, one, words(None))
@@ -175,7 +178,9 @@ def _multiply_block(
                 values = builder.gep(row_pairs, [builder.mul(pair.index, number(ROWS.block))])
                 line = builder.gep(latent_pairs, [builder.mul(pair.index, number(LATENTS.block))])
                 for row, column in places:
-                    weights = builder.load(builder.gep(line, [number(column)]), align=2, typ=octets)
+                    weights = builder.load(
+                        as_vector(builder.gep(line, [number(column)]), octets), align=2
+                    )
                     value = builder.bitcast(spread(builder.gep(values, [number(row)])), octets)
                     add(sums[row, column], builder.call(multiply_pairs, [weights, value]))
             for place in places:
@@ -185,6 +190,6 @@ def _multiply_block(
         for row, column in places:
             target = at(out, builder.add(top, number(row)), builder.add(left, number(column)))
             total = builder.load(totals[row, column])
-            builder.store(total, builder.bitcast(target, words.as_pointer()), align=4)
+            builder.store(total, as_vector(target, words), align=4)
 
     return types.void(rows, starts, latents, out, types.intp, types.intp), emit
