@@ -33,7 +33,8 @@ def first_directions(
         if done and len(rows) > len(out):
             likeness, _ = kernels.top_k(rows, directions[:done], out.new_zeros(done), 1)
             chances = (1 - likeness[:, 0].cpu()).clamp(min=1e-3) ** _PICKINESS
-            rows = rows[torch.multinomial(chances, len(out), generator=generator)]
+            # Sorted, since the order of the draws turns on rounding far more often than their set.
+            rows = rows[torch.multinomial(chances, len(out), generator=generator).sort().values]
         noise = normalize(torch.randn(out.shape, generator=generator)).to(out)
         normalize(rows[: len(out)] + _NOISE * noise, out=out)
         done += len(out)
