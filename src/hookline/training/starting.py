@@ -38,7 +38,8 @@ def first_directions(
         noise = normalize(torch.randn(out.shape, generator=generator)).to(out)
         normalize(rows[: len(out)] + _NOISE * noise, out=out)
         done += len(out)
-    return directions
+    # Early rounds fire most, and ranks take runs of latents, so in this order one would work most.
+    return directions[torch.randperm(n_latents, generator=generator)]
 
 
 def calibrate(
