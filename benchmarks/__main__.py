@@ -12,6 +12,8 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+from llvmlite.binding import get_host_cpu_name
+
 from benchmarks.harness import Figure
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
@@ -56,7 +58,8 @@ def _row(figure: Figure) -> str:
 def _machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    processor = found[1] if found else platform.processor()
+    # A virtual machine's name hides the generation, on which the ratios depend.
+    processor = f"{found[1] if found else platform.processor()} ({get_host_cpu_name()})"
     return f"{os.cpu_count()} cores of {processor}, PyTorch {version('torch')}"
 
 
