@@ -1,6 +1,7 @@
 """A collection to kill or to run on several ranks: `python -m tests.collection.worker FOLDER`."""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -47,6 +48,8 @@ def collect(folder, model=None, batches=None, on_batch=None, **options):
 
 def collect_slowly(folder):
     """With a shard every few batches, so that a kill may land anywhere in a commit."""
+    # A shell's background job ignores Ctrl-C, and so would this child of it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     shard.SHARD_SECONDS = 0.01
     return collect(folder, on_batch=lambda _: time.sleep(0.004))
 
