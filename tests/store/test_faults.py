@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import hookline as hl
 from hookline.errors import DamagedFileError, InputError
 from hookline.store import reader
+from hookline.store.column import gather_raw
 from tests.stores import flip_a_bit, reseal, write
 
 ROWS = torch.arange(120.0).view(40, 3)
@@ -171,3 +172,10 @@ def test_an_altered_chunk_is_not_trained_on(tmp_path):
 def test_fractions_that_divide_nothing_are_refused(store, fractions):
     with pytest.raises(InputError, match="fractions"):
         store.partition(fractions)
+
+
+def test_bytes_are_never_copied_into_a_buffer_that_does_not_fit(store):
+    whole = torch.empty(2, 24, dtype=torch.uint8)
+    for out in (whole[:1, :12], whole[:, :12], torch.empty(2, 12)):
+        with pytest.raises(InputError, match="contiguous uint8"):
+            gather_raw(store["x"], [0, 1], out)

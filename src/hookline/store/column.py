@@ -121,8 +121,11 @@ def gather_raw(
 ) -> torch.Tensor:
     """The rows' bytes, (n, row_bytes). `mapped=False` suits runs of rows that are not in memory."""
     rows = row_numbers(indices, len(column))
+    shape = (len(rows), column.row_bytes)
     if out is None:
-        out = torch.empty(len(rows), column.row_bytes, dtype=torch.uint8)
+        out = torch.empty(shape, dtype=torch.uint8)
+    elif out.shape != shape or out.dtype != torch.uint8 or not out.is_contiguous():
+        raise InputError(f"out must be a contiguous uint8 tensor of shape {shape}.")
     if len(rows):
         (column._raw.gather if mapped else column._raw.read_rows)(rows, out)
     return out
