@@ -24,8 +24,8 @@ import torch
 
 import hookline as hl
 from benchmarks.harness import CACHE, MODEL, SITE, Figure, median_seconds, peak_megabytes
-from hookline.sources import LoadedModel, inputs
-from hookline.sources.prose import python_prose
+from hookline.data.prose import python_prose
+from hookline.models import LoadedModel, inputs
 
 CONTEXT, SEQUENCES, BATCH, ROUNDS = 128, 192, 4, 3
 FOUR_SITES = ["transformer.h.0", "transformer.h.1", "transformer.h.2.attn", SITE]

@@ -11,7 +11,7 @@ import torch
 
 import hookline as hl
 from benchmarks.harness import CACHE, MODEL, SITE, Figure
-from hookline.sources import LoadedModel
+from hookline.models import LoadedModel
 
 
 @torch.no_grad()

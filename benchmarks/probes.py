@@ -24,7 +24,7 @@ from threadpoolctl import threadpool_limits
 import hookline as hl
 from benchmarks import harness
 from benchmarks.harness import Figure
-from hookline.sources import load_tokenizer
+from hookline.models import load_tokenizer
 
 ROWS = 40_000
 PENALTIES = (1, 1e-1, 1e-2, 1e-3, 1e-4)

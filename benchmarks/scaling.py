@@ -28,7 +28,7 @@ import torch
 
 import hookline as hl
 from benchmarks.harness import MODEL, SITE, Figure, activations
-from hookline.sources import load_model
+from hookline.models import load_model
 from tests.processes import torchrun
 
 TOKENS, BATCH, WARM_UP_STEPS, STEPS = 24_000, 4096, 2, 12

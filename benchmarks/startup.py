@@ -44,7 +44,7 @@ def profile_run(out: str) -> dict[str, float]:
 
     from hookline import cli, pipeline
     from hookline.collection.runner import Runner
-    from hookline.sources import language
+    from hookline.models import language
 
     clock = Clock()
     for name, (owner, attribute) in {

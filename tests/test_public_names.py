@@ -15,12 +15,12 @@ import typer
 
 import hookline as hl
 from hookline import compat, errors
-from hookline.analysis.report import Report
 from hookline.cli import app
+from hookline.coders import ForwardPassResult
 from hookline.compat.tdhook import HookedModuleRun, HookFactory
+from hookline.models import LoadedModel
+from hookline.pages.report import Report
 from hookline.pipeline import RunResult
-from hookline.sae import ForwardPassResult
-from hookline.sources import LoadedModel
 from hookline.store import Column, Rows
 
 LIST = Path(__file__).with_name("public_names.txt")

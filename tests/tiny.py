@@ -22,7 +22,7 @@ COLOURS = {"blue": (30, 30, 220), "red": (220, 30, 30)}
 
 def save_model(folder, model_class, config, *companions, seed=0):
     """Save a random `model_class(config)`, and its tokenizer or processor."""
-    from hookline.sources.hub import quiet
+    from hookline.models.hub import quiet
 
     with torch.random.fork_rng([]), quiet():
         torch.manual_seed(seed)
@@ -81,7 +81,7 @@ def image_processor():
     """Resizes to 36 and crops to 32 by 32."""
     import transformers
 
-    from hookline.sources.hub import quiet
+    from hookline.models.hub import quiet
 
     with quiet():
         return transformers.BitImageProcessor(size={"shortest_edge": 36}, crop_size=32)

@@ -1,10 +1,8 @@
 from .analysis import Evaluation as Evaluation
 from .analysis import evaluate as evaluate
-from .analysis import plot_probes as plot_probes
-from .analysis import save_probes as save_probes
 from .analysis import steer as steer
-from .analysis import write_report as write_report
-from .analysis.frontier import compare_saes as compare_saes
+from .coders import SparseAutoencoder as SparseAutoencoder
+from .coders import SparseAutoencoderConfig as SparseAutoencoderConfig
 from .collection import collect as collect
 from .collection import collect_from as collect_from
 from .errors import HooklineError as HooklineError
@@ -36,6 +34,11 @@ from .memory import (
     create_wholememory_tensor_from_filelist as create_wholememory_tensor_from_filelist,
 )
 from .memory import destroy_wholememory_tensor as destroy_wholememory_tensor
+from .models import load_model as load_model
+from .pages import plot_probes as plot_probes
+from .pages import save_probes as save_probes
+from .pages import write_report as write_report
+from .pages.frontier import compare_saes as compare_saes
 from .parallel import Communicator as Communicator
 from .parallel import DataParallelWithModelAttributes as DataParallelWithModelAttributes
 from .parallel import (
@@ -46,20 +49,17 @@ from .parallel import finalize as finalize
 from .parallel import get_global_communicator as get_global_communicator
 from .parallel import init as init
 from .pipeline import run as run
-from .sae import SparseAutoencoder as SparseAutoencoder
-from .sae import SparseAutoencoderConfig as SparseAutoencoderConfig
-from .sources import load_model as load_model
+from .probes import Probe as Probe
+from .probes import train_probe as train_probe
+from .probes import train_probes as train_probes
 from .store import CollectedDataset as CollectedDataset
 from .store import Store as Store
 from .store import StoreWriter as StoreWriter
 from .store import convert_store as convert_store
 from .store import describe as describe
 from .store import open_store as open_store
-from .training import Probe as Probe
 from .training import choose_config as choose_config
 from .training import plan_sweep as plan_sweep
-from .training import train_probe as train_probe
-from .training import train_probes as train_probes
 from .training import train_sae as train_sae
 from .training import train_saes as train_saes
 

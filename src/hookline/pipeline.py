@@ -7,19 +7,19 @@ from typing import Literal, NamedTuple
 
 import pydantic
 
-from hookline import sources
+from hookline import models
 from hookline._console import say
 from hookline._files import PathLike, as_path, claim_marked_folder
 from hookline._sealed import file_checksum, read_sealed, write_sealed
 from hookline.analysis.evaluation import Evaluation, evaluate
 from hookline.analysis.highlights import Highlight
-from hookline.analysis.report import write_report
+from hookline.coders import SparseAutoencoder
 from hookline.collection import collect_from
 from hookline.defaults import MODEL, RUN_TOKENS
 from hookline.errors import DamagedFileError, InputError
 from hookline.hooks import expand_sites
+from hookline.pages.report import write_report
 from hookline.parallel import get_global_communicator
-from hookline.sae import SparseAutoencoder
 from hookline.store.codecs import DTypeLike
 from hookline.store.trees import digest
 from hookline.training import choose_config, train_sae
@@ -63,7 +63,7 @@ def run(
     root, comm = as_path(out), get_global_communicator()
     store, folder, page = root / "store", root / "sae", root / "report.html"
     with comm.agree():
-        loaded = sources.load_model(model, device=device)
+        loaded = models.load_model(model, device=device)
         sites = expand_sites(loaded.module, site or loaded.default_site())
         if len(sites) > 1:
             raise InputError(
@@ -96,7 +96,7 @@ def run(
 
 def _analyse(
     record: Path,
-    model: "sources.LoadedModel",
+    model: "models.LoadedModel",
     sae: SparseAutoencoder,
     folder: Path,
     store: Path,

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import hookline as hl
+from hookline.coders import Provenance
 from hookline.errors import InputError
-from hookline.sae import Provenance
 from tests import tiny
 from tests.stores import write
 

@@ -6,8 +6,8 @@ from hookline import SparseAutoencoder, SparseAutoencoderConfig, StoreWriter
 from hookline.analysis import examples
 from hookline.analysis.examples import find_examples
 from hookline.analysis.picks import AFTER, BEFORE, BINS, tickets
+from hookline.coders import Provenance
 from hookline.errors import HooklineWarning, InputError
-from hookline.sae import Provenance
 
 WIDTH, LATENTS, ROWS = 6, 24, 900
 

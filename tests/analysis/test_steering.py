@@ -6,10 +6,10 @@ import transformers
 
 from hookline import SparseAutoencoder, SparseAutoencoderConfig, capture, save_probes
 from hookline.analysis.steering import steer
+from hookline.coders import Provenance
 from hookline.collection import collect_from
 from hookline.errors import HooklineWarning, InputError
-from hookline.sae import Provenance
-from hookline.sources import load_model
+from hookline.models import load_model
 from hookline.training import train_probe
 from tests import tiny
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import hookline as hl
+from hookline.coders import architectures
 from hookline.errors import InputError, MissingExtraError
-from hookline.sae import architectures
-from hookline.sae.kernels.torch_backend import TorchKernels
+from hookline.kernels.torch_backend import TorchKernels
 from hookline.store import reader
 from hookline.training import learner, trainer
 from tests.training import planted

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from hookline.sae.kernels.torch_backend import TorchKernels
+from hookline.kernels.torch_backend import TorchKernels
 from hookline.training.scaling import Scaling
 from hookline.training.starting import first_directions
 

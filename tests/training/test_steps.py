@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
+from hookline.coders import Provenance, SparseAutoencoder
+from hookline.kernels.numba_backend import NumbaKernels
+from hookline.kernels.torch_backend import TorchKernels
 from hookline.parallel import Communicator
-from hookline.sae import Provenance, SparseAutoencoder
-from hookline.sae.kernels.numba_backend import NumbaKernels
-from hookline.sae.kernels.torch_backend import TorchKernels
 from hookline.training import dense_step
 from hookline.training.dense_step import DenseStep
 from hookline.training.recipe import Recipe

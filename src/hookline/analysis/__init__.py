@@ -1,4 +1,4 @@
-"""Evaluation, top examples, steering and the HTML report."""
+"""What a coder does to rows and to a model. It returns data, and draws nothing."""
 
 import lazy_loader
 

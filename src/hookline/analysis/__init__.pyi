@@ -1,6 +1,3 @@
 from .evaluation import Evaluation as Evaluation
 from .evaluation import evaluate as evaluate
-from .probe_folder import save_probes as save_probes
-from .probe_plot import plot_probes as plot_probes
-from .report import write_report as write_report
 from .steering import steer as steer

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from hookline import sources
+from hookline import models
 from hookline._arguments import optional_whole_number, whole_number
 from hookline._console import progress
 from hookline._files import PathLike
 from hookline.analysis.splicing import spliced_losses
+from hookline.coders import SparseAutoencoder
+from hookline.coders.applying import as_sae, fitting_column, placed
 from hookline.defaults import EVALUATION_ROWS, LOSS_TOKENS
 from hookline.errors import HooklineWarning, InputError
 from hookline.parallel import choose_device
-from hookline.sae import SparseAutoencoder
-from hookline.sae.applying import as_sae, fitting_column, placed
 from hookline.store import Column, Rows, Store, as_store
 from hookline.store.column import Indices
 from hookline.store.reader import verify_before_use
@@ -73,7 +73,7 @@ def evaluate(
     rows: int = EVALUATION_ROWS,
     loss_tokens: int = LOSS_TOKENS,
     batch_size: int | None = None,
-    model: "sources.LoadedModel | PathLike | None" = None,
+    model: "models.LoadedModel | PathLike | None" = None,
     device: str | torch.device | None = None,
 ) -> Evaluation:
     """Measure `sae` on the documents that its training held out, or on `subset` of the rows.
@@ -115,14 +115,14 @@ def check_model(model: object) -> None:
 
 
 def model_of(
-    store: Store, model: "sources.LoadedModel | PathLike | None", device: str | torch.device | None
-) -> "sources.LoadedModel":
+    store: Store, model: "models.LoadedModel | PathLike | None", device: str | torch.device | None
+) -> "models.LoadedModel":
     """`model`, loaded; by default the one that the store names, at that revision."""
-    if isinstance(model, sources.LoadedModel):
+    if isinstance(model, models.LoadedModel):
         return model
     origin = store.provenance
     name, revision = (model, None) if model else (str(origin.model), origin.revision)
-    return sources.load_model(name, revision=revision, device=device)
+    return models.load_model(name, revision=revision, device=device)
 
 
 def _held_out(sae: SparseAutoencoder, store: Store) -> Rows | None:

@@ -10,11 +10,11 @@ from numpy import ndarray
 from hookline._console import progress
 from hookline._files import PathLike
 from hookline.analysis.picks import AFTER, BEFORE, BINS, Picks, Search
+from hookline.coders import SparseAutoencoder
+from hookline.coders.applying import as_sae, fitting_column, placed
 from hookline.errors import InputError
+from hookline.kernels import Entries, kernels_for
 from hookline.parallel import choose_device
-from hookline.sae import SparseAutoencoder
-from hookline.sae.applying import as_sae, fitting_column, placed
-from hookline.sae.kernels import Entries, kernels_for
 from hookline.store import Store, as_store
 from hookline.store.reader import verify_before_use
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from hookline.analysis.picks import AFTER, BEFORE
-from hookline.sources import token_texts
+from hookline.data import token_texts
 from hookline.store import Store
 
 _MARGIN = 8  # Tokens decoded beyond a window, so that its edges never cut a character in two.

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hookline import sources
+from hookline import models
 from hookline._console import progress
+from hookline.coders import SparseAutoencoder
 from hookline.errors import InputError
 from hookline.hooks import edit
-from hookline.sae import SparseAutoencoder
-from hookline.sources import inputs, language
+from hookline.models import inputs, language
 from hookline.store import Rows, Store
 
 # The logits of a batch are this many times the vocabulary.
@@ -32,7 +32,7 @@ class Losses(NamedTuple):
 
 
 def spliced_losses(
-    model: "sources.LoadedModel",
+    model: "models.LoadedModel",
     sae: SparseAutoencoder,
     store: Store,
     site: str,
@@ -117,7 +117,7 @@ def _unchanged_if_like(stored: Tensor, model: str) -> Callable[[Tensor], Tensor]
     return check
 
 
-def _summed_loss(model: "sources.LoadedModel", ids: Tensor, mask: Tensor) -> float:
+def _summed_loss(model: "models.LoadedModel", ids: Tensor, mask: Tensor) -> float:
     logits = language.logits(model, ids, mask)
     # A sequence at a time: the log-softmax of a whole batch would double its memory.
     return sum(

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from hookline._files import PathLike
 from hookline.analysis.positions import Positions
+from hookline.coders import SparseAutoencoder
+from hookline.coders.applying import as_sae, check_fits
 from hookline.errors import InputError
 from hookline.hooks import edit
 from hookline.hooks.modes import evaluating
 from hookline.hooks.sites import find_sites
 from hookline.parallel import unwrap
-from hookline.sae import SparseAutoencoder
-from hookline.sae.applying import as_sae, check_fits
 
 Target = Any  # A latent's number, or a direction of shape (width,).
 Amounts = Mapping[Target, float] | Iterable[tuple[Target, float]]

@@ -52,7 +52,7 @@ def _convert_sae(
 ) -> None:
     import torch
 
-    from hookline.sae import formats
+    from hookline.coders import formats
     from hookline.store.codecs import dtype_name
 
     sae = formats.load(source)

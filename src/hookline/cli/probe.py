@@ -10,7 +10,7 @@ from hookline._console import first_few, is_first_rank
 from hookline.cli._shared import Device, Json, Seed, StorePath, print_json, print_table, print_text
 
 if TYPE_CHECKING:
-    from hookline.training.probes import Probe
+    from hookline.probes import Probe
 
 
 def probe(
@@ -45,8 +45,8 @@ def probe(
     as_json: Json = False,
 ) -> None:
     """Fit a linear probe on each site, beside a shuffled-label control and a baseline."""
-    from hookline.analysis.probe_folder import PLOT, check_probe_folder, save_probes
-    from hookline.training.probes import train_probes
+    from hookline.pages.probe_folder import PLOT, check_probe_folder, save_probes
+    from hookline.probes import train_probes
 
     if not is_first_rank():
         return

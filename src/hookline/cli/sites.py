@@ -14,7 +14,7 @@ def sites(
     as_json: Json = False,
 ) -> None:
     """List a model's sites, with the shapes of their outputs for a small input."""
-    from hookline.sources import inputs, load_model
+    from hookline.models import inputs, load_model
 
     loaded = load_model(model, device=device, revision=revision)
     found = loaded.sites()

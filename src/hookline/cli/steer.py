@@ -36,8 +36,8 @@ def steer(
     as_json: Json = False,
 ) -> None:
     """Print plain and steered text side by side."""
-    from hookline.sources import load_model
-    from hookline.sources.tokens import special_ids
+    from hookline.data.tokens import special_ids
+    from hookline.models import load_model
 
     if not is_first_rank():
         return
@@ -72,9 +72,9 @@ def steer(
 
 def _open(source: str) -> tuple[Any, Any, Callable[[str], Any]]:
     """The SAE (None for a probe), its provenance, and what a target's name stands for."""
-    from hookline.analysis.probe_folder import PLOT
-    from hookline.sae import Provenance
-    from hookline.training.probes.probe import CONFIG, Probe
+    from hookline.coders import Provenance
+    from hookline.pages.probe_folder import PLOT
+    from hookline.probes.probe import CONFIG, Probe
 
     # Of a folder of several probes, Probe.load lists them.
     if not any((as_path(source) / name).exists() for name in (CONFIG, PLOT)):

@@ -21,7 +21,7 @@ from hookline.cli._shared import (
 from hookline.errors import HooklineWarning, InputError
 
 if TYPE_CHECKING:
-    from hookline.sae import SparseAutoencoder
+    from hookline.coders import SparseAutoencoder
 
 
 def train(
@@ -93,7 +93,7 @@ def train(
 def _report(
     saes: dict[str, "SparseAutoencoder"], store: Path, out: Path, several: bool, as_json: bool
 ) -> None:
-    from hookline.analysis.frontier import PLOT, compare_saes, summary
+    from hookline.pages.frontier import PLOT, compare_saes, summary
 
     try:
         results = compare_saes(saes, store, out=out if several else None)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from hookline.errors import InputError
 from hookline.hooks.sites import Site
 from hookline.hooks.values import tensors
-from hookline.sources import Batch
+from hookline.models import Batch
 
 _OVER_SEQUENCES = (
     nn.RNNBase,

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from hookline._console import say
 from hookline.errors import InputError
 from hookline.hooks.values import map_tensors
+from hookline.models import Batch
 from hookline.parallel import unwrap
-from hookline.sources import Batch
 from hookline.store.trees import is_texts, leaves
 
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y")

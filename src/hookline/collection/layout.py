@@ -12,7 +12,7 @@ from hookline.collection.axes import by_position, by_sample, check_samples
 from hookline.collection.runner import Result
 from hookline.errors import InputError
 from hookline.hooks.sites import Site
-from hookline.sources import Batch
+from hookline.models import Batch
 from hookline.store.chunks import OUTPUTS
 from hookline.store.shard import Piece
 from hookline.store.trees import is_texts, leaves, map_leaves

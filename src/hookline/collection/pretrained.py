@@ -5,24 +5,25 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from hookline import sources
+from hookline import models
 from hookline._console import say
 from hookline._files import PathLike, as_path
 from hookline.collection.job import Job, fill_store
 from hookline.collection.layout import Layout
 from hookline.collection.resume import Task
 from hookline.collection.runner import Runner, weights_fingerprint
+from hookline.data import open_data
 from hookline.errors import InputError
 from hookline.hooks import expand_sites
+from hookline.models import inputs
 from hookline.parallel import get_global_communicator
-from hookline.sources import inputs
 from hookline.store.codecs import DTypeLike, storage_dtype
 from hookline.store.manifest import MANIFEST, Provenance, read_manifest
 from hookline.store.trees import digest
 
 
 def collect_from(
-    model: "PathLike | sources.LoadedModel",
+    model: "PathLike | models.LoadedModel",
     data: PathLike | Sequence[PathLike] | None = None,
     *,
     out: PathLike,
@@ -52,12 +53,12 @@ def collect_from(
     # A mean must spare the attention sink, but the token at either end is often the one wanted.
     at_an_end = pool in ("first", "last")
     with get_global_communicator().agree():
-        if not isinstance(model, sources.LoadedModel):
-            model = sources.load_model(model, device=device, revision=revision)
+        if not isinstance(model, models.LoadedModel):
+            model = models.load_model(model, device=device, revision=revision)
         if model.kind == "text":
             _refuse_inside(as_path(out), data)
         names = expand_sites(model.module, sites or model.default_site())
-        source = sources.open_data(
+        source = open_data(
             model,
             data,
             tokens=tokens,

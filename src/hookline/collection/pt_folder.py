@@ -12,8 +12,8 @@ from hookline.collection.axes import check_samples
 from hookline.collection.layout import extra_parts
 from hookline.collection.runner import Runner
 from hookline.errors import InputError
+from hookline.models import Batch
 from hookline.parallel import get_global_communicator, unwrap
-from hookline.sources import Batch
 from hookline.store.chunks import EXTRAS, OUTPUTS, Info, write_chunk, write_info
 from hookline.store.trees import is_texts, map_leaves
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hookline._console import say
 from hookline.errors import DamagedFileError, InputError
-from hookline.sources import Batch
+from hookline.models import Batch
 from hookline.store import draft, open_store
 from hookline.store.manifest import MANIFEST, Manifest, Provenance, Record, Shard, read_manifest
 from hookline.store.shard import DIGEST_MODULUS

@@ -16,8 +16,8 @@ from hookline.hooks import capture
 from hookline.hooks.modes import evaluating
 from hookline.hooks.sites import Site, find_sites
 from hookline.hooks.values import map_tensors
+from hookline.models import Batch
 from hookline.parallel import unwrap
-from hookline.sources import Batch
 from hookline.store.trees import digest
 
 

@@ -1,10 +1,10 @@
 """sparse_autoencoder's model and data-parallel wrapper."""
 
+from hookline.coders import ForwardPassResult, SparseAutoencoder, SparseAutoencoderConfig
 from hookline.parallel import (
     DataParallelWithModelAttributes,
     DistributedDataParallelWithModelAttributes,
 )
-from hookline.sae import ForwardPassResult, SparseAutoencoder, SparseAutoencoderConfig
 
 __all__ = [
     "DataParallelWithModelAttributes",

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 
 from hookline._files import PathLike, as_path
+from hookline.coders import SparseAutoencoder, SparseAutoencoderConfig
 from hookline.errors import InputError
-from hookline.sae import SparseAutoencoder, SparseAutoencoderConfig
 from hookline.store import Store
 from hookline.training.metrics import Destination
 from hookline.training.planning import Plan

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from hookline._files import sync, temporary_name, writing
 from hookline._sealed import json_checksum, read_sealed, write_sealed
+from hookline.coders.formats.files import Seal, mapped_tensors, write_tensors
 from hookline.errors import DamagedFileError, HooklineWarning
 from hookline.feed.state import State as LoaderState
 from hookline.parallel import Communicator
-from hookline.sae.formats.files import Seal, mapped_tensors, write_tensors
 from hookline.training.recipe import Recipe
 from hookline.training.state import State, share_of
 

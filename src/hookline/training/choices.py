@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from hookline._files import PathLike
-from hookline.sae import SparseAutoencoderConfig
-from hookline.sae.architectures import architecture_named
+from hookline.coders import SparseAutoencoderConfig
+from hookline.coders.architectures import architecture_named
 from hookline.store import Store, as_store
 from hookline.training.recipe import default_k
 

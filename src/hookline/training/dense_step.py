@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, normalize
 
-from hookline.sae.architectures import Penalised, architecture_named
+from hookline.coders.architectures import Penalised, architecture_named
 from hookline.training.step import Batch, Outcome, Step, squared_norm
 
 _CHUNK_ELEMENTS = 1 << 22

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hookline.coders import SparseAutoencoder
+from hookline.coders.architectures import Selecting, architecture_named
 from hookline.errors import InputError
+from hookline.kernels import kernels_for
 from hookline.parallel import Communicator
-from hookline.sae import SparseAutoencoder
-from hookline.sae.architectures import Selecting, architecture_named
-from hookline.sae.kernels import kernels_for
 from hookline.store import Column, Rows
 from hookline.training.dense_step import DenseStep
 from hookline.training.metrics import Figures

@@ -9,9 +9,9 @@ from typing import Any
 
 from hookline._arguments import as_list, whole_number
 from hookline._files import PathLike
+from hookline.coders import Provenance, SparseAutoencoderConfig
+from hookline.coders.architectures import ARCHITECTURES, Penalised, Selecting
 from hookline.errors import InputError
-from hookline.sae import Provenance, SparseAutoencoderConfig
-from hookline.sae.architectures import ARCHITECTURES, Penalised, Selecting
 from hookline.store import Column, Store, as_store
 from hookline.store.reader import matching_columns
 from hookline.training import choices

@@ -6,10 +6,10 @@ from typing import Annotated
 import pydantic
 
 from hookline._files import PathLike
+from hookline.coders import Provenance, SparseAutoencoderConfig
+from hookline.coders.config import Count
 from hookline.errors import InputError
-from hookline.sae import Provenance, SparseAutoencoderConfig
-from hookline.sae.config import Count
-from hookline.sae.kernels import Adam
+from hookline.kernels import Adam
 
 _WARM_UP, _DECAY = 0.02, 0.5
 

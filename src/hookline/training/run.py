@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hookline._console import say
+from hookline.coders import SparseAutoencoder
 from hookline.parallel import Communicator
-from hookline.sae import SparseAutoencoder
 from hookline.training import run_folder
 from hookline.training.checkpoints import Checkpoints, Position
 from hookline.training.learner import Learner

@@ -10,10 +10,10 @@ import pydantic
 
 from hookline._files import claim_folder, locked
 from hookline._sealed import read_sealed, write_sealed
+from hookline.coders import SparseAutoencoder, formats
+from hookline.coders.formats import native
 from hookline.errors import DamagedFileError
 from hookline.parallel import Communicator
-from hookline.sae import SparseAutoencoder, formats
-from hookline.sae.formats import native
 from hookline.training.recipe import Recipe
 
 VERSION = 1

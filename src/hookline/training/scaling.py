@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hookline.errors import InputError
-from hookline.sae.kernels import Kernels
+from hookline.kernels import Kernels
 
 _MOST_AXES = 256
 _RIDGE = 0.05

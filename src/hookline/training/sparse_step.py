@@ -5,9 +5,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from hookline.sae.architectures import Selecting, architecture_named
-from hookline.sae.kernels import Entries
-from hookline.sae.selection import Selector
+from hookline.coders.architectures import Selecting, architecture_named
+from hookline.coders.selection import Selector
+from hookline.kernels import Entries
 from hookline.training.step import Batch, Outcome, Step, squared_norm
 
 AUXILIARY_WEIGHT = 1 / 32

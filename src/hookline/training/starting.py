@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from hookline.sae.kernels import Kernels
+from hookline.kernels import Kernels
 from hookline.training.scaling import Scaling
 
 _CALIBRATION_ROWS = 256

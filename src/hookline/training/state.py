@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hookline.coders.architectures import Penalised, architecture_named
+from hookline.kernels import Kernels, Weight
 from hookline.parallel import Communicator
-from hookline.sae.architectures import Penalised, architecture_named
-from hookline.sae.kernels import Kernels, Weight
 from hookline.training.recipe import Recipe
 from hookline.training.scaling import Scaling
 from hookline.training.starting import calibrate, first_directions

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hookline.coders import SparseAutoencoderConfig
+from hookline.kernels import Kernels
 from hookline.parallel import Communicator
-from hookline.sae import SparseAutoencoderConfig
-from hookline.sae.kernels import Kernels
 from hookline.training.recipe import Recipe
 from hookline.training.scaling import Scaling
 from hookline.training.state import State

@@ -11,11 +11,11 @@ from torch import Tensor
 from hookline._arguments import as_list, check_choice, whole_number
 from hookline._console import format_bytes, progress, say
 from hookline._files import PathLike, claim_marked_folder
+from hookline.coders import SparseAutoencoder
 from hookline.errors import InputError
 from hookline.feed import Loader
 from hookline.memory import WholeMemoryTensor, available_memory
 from hookline.parallel import Communicator, choose_device, get_global_communicator
-from hookline.sae import SparseAutoencoder
 from hookline.store import Store, as_store
 from hookline.store.reader import verify_before_use
 from hookline.training import run_folder

@@ -1,5 +1,0 @@
-"""One HTML file that shows an SAE, and works offline."""
-
-from hookline.analysis.report.writing import Report, write_report
-
-__all__ = ["Report", "write_report"]

@@ -1,0 +1,76 @@
+"""What the readers and writers of other libraries' files share."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import safetensors
+from torch import Tensor
+
+from hookline.coders.config import Provenance, SparseAutoencoderConfig
+from hookline.coders.formats.files import check_shapes, write_tensors
+from hookline.coders.formats.weights import REMEDY, shapes_of
+from hookline.coders.model import SparseAutoencoder
+from hookline.errors import DamagedFileError, InputError
+
+Names = Mapping[str, str]
+"""Our name for each of a library's tensors. Its `W_enc` and `W_dec` are the transposes of ours."""
+
+CONFIG = "cfg.json"
+_TRANSPOSED = ("W_enc", "W_dec")
+_PROVENANCE = "hookline_provenance"
+
+
+def make_config(path: Path, *sizes: int | None, **options: Any) -> SparseAutoencoderConfig:
+    try:
+        return SparseAutoencoderConfig(*sizes, **options)
+    except InputError as error:
+        raise DamagedFileError(f"{path} is inconsistent. {error} {REMEDY}") from None
+
+
+def unsupported(path: Path, what: str, remedy: str) -> InputError:
+    return InputError(f"{path} describes {what}, which Hookline cannot represent. {remedy}")
+
+
+def as_ours(
+    tensors: Mapping[str, Tensor], names: Names, config: SparseAutoencoderConfig, path: Path
+) -> dict[str, Tensor]:
+    """Check a library's tensors under its own names, then give them ours."""
+    ours = shapes_of(config)
+    shapes = {name: ours[names[name]][:: -1 if name in _TRANSPOSED else 1] for name in names}
+    check_shapes(tensors, shapes, path, REMEDY)
+    return {names[name]: _turned(name, tensor) for name, tensor in tensors.items()}
+
+
+def as_theirs(sae: SparseAutoencoder, names: Names, library: str) -> dict[str, Tensor]:
+    if sae.config.n_components is not None:
+        raise InputError(
+            f"This SAE has n_components={sae.config.n_components}, and {library}'s files hold one "
+            "autoencoder with no component axis. Save it in the hookline format."
+        )
+    weights = sae.state_dict()
+    return {theirs: _turned(theirs, weights[ours]) for theirs, ours in names.items()}
+
+
+def _turned(name: str, tensor: Tensor) -> Tensor:
+    return tensor.mT if name in _TRANSPOSED else tensor
+
+
+def write_pair(
+    path: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any], provenance: Provenance
+) -> None:
+    """Provenance goes in the weights' header, where it ends when the library retrains them."""
+    write_tensors(path, tensors, {_PROVENANCE: provenance.model_dump_json()})
+    path.with_name(CONFIG).write_text(json.dumps(config, indent=1))
+
+
+def written_provenance(path: Path) -> Provenance | None:
+    """What `write_pair` recorded in these weights, if it wrote them."""
+    with safetensors.safe_open(path, "pt") as file:
+        recorded = (file.metadata() or {}).get(_PROVENANCE)
+    try:
+        return None if recorded is None else Provenance.model_validate_json(recorded)
+    except pydantic.ValidationError as error:
+        raise DamagedFileError(f"{path} has a damaged header. {REMEDY}") from error

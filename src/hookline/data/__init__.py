@@ -1,0 +1,6 @@
+"""Text or images, turned into batches for a model."""
+
+# Names load on first use, so that collecting from a plain module never imports transformers.
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,102 @@
+"""`open_data`: whatever the user names, as batches for their model."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from hookline._arguments import optional_whole_number
+from hookline._files import PathLike
+from hookline.data import prose
+from hookline.data.documents import is_hub_name, read_documents
+from hookline.data.files import absolute
+from hookline.data.records import Columns
+from hookline.data.text import TextSource, choose_framing
+from hookline.errors import InputError
+from hookline.models.batch import Source
+from hookline.models.loaded import LoadedModel
+
+# A CPU is fastest while a block's activations stay in its caches; a GPU needs more to keep busy.
+_CPU_BATCH_TOKENS = 512
+_GPU_BATCH_TOKENS = 16_384
+
+
+def open_data(
+    model: LoadedModel,
+    data: PathLike | Sequence[PathLike] | None = None,
+    *,
+    tokens: int | None = None,
+    context: int | None = None,
+    batch_size: int | None = None,
+    batch_tokens: int | None = None,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    keep_first: bool = False,
+    keep_special: bool = False,
+    whole_documents: bool = False,
+) -> Source:
+    """Read `data` once, so that any fault in it shows now, and return its batches.
+
+    `data` is a file, a folder, a glob, a hub data set, or a list of them; None is Python's own
+    prose. `tokens` limits the kept positions. `context` is the length of a sequence: by default
+    128, or with `whole_documents` all that the model takes. A batch holds `batch_size` sequences or
+    images or, without that, up to `batch_tokens` positions.
+    """
+    usual = _CPU_BATCH_TOKENS if model.device.type == "cpu" else _GPU_BATCH_TOKENS
+    options: dict[str, Any] = {
+        "tokens": optional_whole_number("tokens", tokens),
+        "batch_size": optional_whole_number("batch_size", batch_size),
+        "batch_tokens": None
+        if batch_size
+        else optional_whole_number("batch_tokens", batch_tokens) or usual,
+        "keep_special": keep_special,
+        "whole_documents": whole_documents,
+    }
+    places = _places(data)
+    description = ", ".join(p if is_hub_name(p) else str(absolute(p)) for p in places)
+    columns = Columns(text_column, label_column)
+    if model.kind == "audio":
+        raise InputError(
+            f"{model.name} takes audio, and Hookline prepares only text and images. "
+            "Pass the model and your own batches to hookline.collect."
+        )
+    if columns != Columns() and (model.kind == "images" or not places):
+        what = (
+            "Images are labelled by their subfolders, and have"
+            if places
+            else "The default data has"
+        )
+        raise InputError(f"{what} no columns. Leave out --text-column and --label-column.")
+    if model.kind == "images":
+        from hookline.data.images import ImageSource
+
+        if not places:
+            raise InputError(f"{model.name} takes images. Give a folder of them with --data.")
+        return ImageSource(model, places, description, options)
+
+    framing = choose_framing(
+        model,
+        optional_whole_number("context", context),
+        whole=whole_documents,
+        keep_first=keep_first,
+        keep_special=keep_special,
+    )
+    options |= {
+        "context": framing.context,
+        "keep_first": keep_first,
+        "text_column": text_column,
+        "label_column": label_column,
+    }
+    documents = read_documents(places, columns) if places else prose.python_prose()
+    return TextSource(model, documents, framing, description or prose.DESCRIPTION, options)
+
+
+def _places(data: Any) -> list[str]:
+    if data is None:
+        return []
+    places = list(data) if isinstance(data, list | tuple) else [data]
+    if not places or not all(isinstance(place, str | os.PathLike) for place in places):
+        raise InputError(
+            f"data must be a path, a glob, a hub name or a list of them, not {data!r:.60}. "
+            "For batches that you have made yourself, use hookline.collect."
+        )
+    return [os.fspath(place) for place in places]

@@ -1,0 +1,146 @@
+"""A folder of images as a source of batches. Subfolders are the labels."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from hookline._console import progress
+from hookline._sealed import file_checksum
+from hookline.data.files import find_files
+from hookline.data.labels import Labels
+from hookline.data.pictures import read_image, to_pixels
+from hookline.errors import InputError
+from hookline.models import inputs
+from hookline.models.batch import Batch
+from hookline.models.loaded import LoadedModel
+
+_EXTENSION = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|p[bgnp]m|png|tiff?|webp)", re.IGNORECASE)
+_TOKENS_PER_IMAGE = 256  # What an image counts for in a batch, if the model has no patches.
+
+
+class ImageSource:
+    """See `Source`. An image is checked at the start, and made into pixels only for its batch."""
+
+    def __init__(
+        self, model: LoadedModel, places: list[str], description: str, options: dict[str, Any]
+    ) -> None:
+        files = find_files(places, lambda file: bool(_EXTENSION.fullmatch(file.suffix)), "images")
+        root = Path(os.path.commonpath([file.parent for file in files]))
+        names = {file: file.relative_to(root) for file in files}
+        self._model = model
+        self._shape = to_pixels(model.processor, files[0]).shape
+        patches = _find_patches(model, files[0])
+        self.description, self.options = description, {**options, "patches": patches}
+
+        self._special = patches["special"] if patches else 0
+        self._positions = self._special + math.prod(patches["grid"]) if patches else None
+        self._skipped = 0 if options["keep_special"] else self._special
+        self._rows_each = self._positions - self._skipped if self._positions else 1
+        cost = self._positions or _TOKENS_PER_IMAGE
+        self._batch_size = options["batch_size"] or max(options["batch_tokens"] // cost, 1)
+
+        limit = options["tokens"]
+        self.exhausted = limit is not None and len(files) * self._rows_each < limit
+        if limit is not None:
+            # The first files would all be of the first class.
+            files.sort(key=lambda file: xxhash.xxh3_64_intdigest(os.fsencode(names[file])))
+            files = sorted(files[: math.ceil(limit / self._rows_each)])
+        self.items = [str(file) for file in files]
+        self.samples = len(files)
+        self.rows = self.samples * self._rows_each
+        if limit is not None and not options["whole_documents"]:
+            self.rows = min(self.rows, limit)
+
+        self.labels, self._targets = _labels(root, names, files)
+        self.fingerprint = _survey(files, names, model.processor.to_json_string())
+
+    def __len__(self) -> int:
+        return math.ceil(self.samples / self._batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self[number] for number in range(len(self)))
+
+    def __getitem__(self, number: int) -> Batch:
+        start = range(0, self.samples, self._batch_size)[number]
+        documents = torch.arange(start, min(start + self._batch_size, self.samples))
+        pixels = torch.stack([self._pixels(self.items[index]) for index in documents.tolist()])
+        mask, exclude = None, {}
+        if self._positions:
+            mask = torch.ones(len(documents), self._positions, dtype=torch.bool)
+            offsets = torch.arange(self._positions) - self._skipped
+            if self._skipped:
+                exclude["special"] = mask & (offsets < 0)
+            if (past := documents[:, None] * self._rows_each + offsets >= self.rows).any():
+                exclude["past_limit"] = past
+        return Batch(
+            kwargs=inputs.arguments(self._model, pixels),
+            documents=documents,
+            mask=mask,
+            exclude=exclude,
+            targets=None if self._targets is None else self._targets[documents],
+        )
+
+    def _pixels(self, path: str) -> Tensor:
+        pixels = to_pixels(self._model.processor, path)
+        if pixels.shape != self._shape:
+            raise InputError(
+                f"{self._model.name} makes {path} into pixels of shape {tuple(pixels.shape)}, and "
+                f"another image into {tuple(self._shape)}. Crop the images to one size."
+            )
+        return pixels
+
+
+def _find_patches(model: LoadedModel, file: Path) -> dict[str, Any] | None:
+    """The grid of patches and the number of tokens before it, if the model keeps one grid."""
+    config = model.module.config
+    if not (size := getattr(config, "patch_size", None)):
+        return None
+    height, width = (size, size) if isinstance(size, int) else size
+    pixels = to_pixels(model.processor, file)[None]
+    grid = [pixels.shape[-2] // height, pixels.shape[-1] // width]
+    # Configs count the registers, but do not say whether there are class and distillation tokens.
+    states = inputs.run(
+        model, Batch(kwargs=inputs.arguments(model, pixels), documents=torch.tensor([0]))
+    )[0]
+    special = states.shape[1] - math.prod(grid)
+    if states.dim() != 3 or not 0 <= special <= 2 + getattr(config, "num_register_tokens", 0):
+        return None
+    return {"size": [height, width], "grid": grid, "special": special}
+
+
+def _labels(
+    root: Path, names: dict[Path, Path], chosen: list[Path]
+) -> tuple[list[str] | None, Tensor | None]:
+    """From all the images, so that a class has the same id whatever the limit."""
+    loose = [file for file, name in names.items() if len(name.parts) == 1]
+    if len(loose) == len(names):
+        return None, None
+    if loose:
+        raise InputError(
+            f"{loose[0]} has no label: the other images are in subfolders of {root}, whose names "
+            "are their labels. Move it into one."
+        )
+    classes = sorted({name.parts[0] for name in names.values()})
+    labels = Labels()
+    for name in classes:
+        labels.add(name, str(root / name))
+    labels.settle(lambda: classes)
+    return labels.names, torch.from_numpy(labels.encode([names[file].parts[0] for file in chosen]))
+
+
+def _survey(files: list[Path], names: dict[Path, Path], preparation: str) -> str:
+    """Decode every image, so that a broken one is found before the model runs, and hash them."""
+    digest = xxhash.xxh3_64(preparation.encode())
+    with progress("Checking images", len(files)) as advance:
+        for file in files:
+            read_image(file)
+            digest.update(os.fsencode(names[file]) + b"\0" + file_checksum(file).encode())
+            advance(1)
+    return digest.hexdigest()

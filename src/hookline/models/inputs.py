@@ -1,0 +1,90 @@
+"""What a Hugging Face model takes, and running it on a batch."""
+
+import inspect
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from hookline.models.batch import Batch
+from hookline.models.hub import quiet
+
+if TYPE_CHECKING:
+    from hookline.models.loaded import LoadedModel
+
+
+def max_context(model: "LoadedModel") -> int | None:
+    """The longest sequence that a text model takes, if it states one."""
+    limit = getattr(model.module.config.get_text_config(), "max_position_embeddings", None)
+    if limit is None or limit <= 0:
+        stated = model.tokenizer.model_max_length
+        return stated if stated < 10**9 else None
+    # RoBERTa and its kin count positions from one past the padding index.
+    table = getattr(getattr(model.module, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return limit if padding is None else limit - padding - 1
+
+
+def example(model: "LoadedModel") -> Batch:
+    """A batch of one small input, on the CPU like every batch."""
+    if model.kind == "text":
+        return pad(model, [torch.tensor(model.tokenizer.encode("A small example."))])
+    if model.kind == "images":
+        from PIL import Image
+
+        inputs = model.processor(images=Image.new("RGB", (224, 224)), return_tensors="pt")
+    else:
+        rate = model.processor.sampling_rate
+        inputs = model.processor([0.0] * rate, sampling_rate=rate, return_tensors="pt")
+    main = inputs[model.module.main_input_name]
+    return Batch(kwargs=arguments(model, main), documents=torch.zeros(1, dtype=torch.int64))
+
+
+def arguments(model: "LoadedModel", main: Tensor, mask: Tensor | None = None) -> dict[str, Any]:
+    """The keywords of a forward pass on `main`: token ids, pixels or sound."""
+    config = model.module.config
+    main = main.to(model.module.dtype) if main.is_floating_point() else main
+    keywords: dict[str, Any] = {model.module.main_input_name: main}
+    if mask is not None:
+        keywords["attention_mask"] = mask.long()
+    if model.causal or "use_cache" in _parameters(model):
+        keywords["use_cache"] = False
+    if config.is_encoder_decoder and "decoder_input_ids" in _parameters(model):
+        start = getattr(config, "decoder_start_token_id", None) or 0
+        keywords["decoder_input_ids"] = torch.full((len(main), 1), start, device=main.device)
+    return keywords
+
+
+def _parameters(model: "LoadedModel") -> set[str]:
+    return set(inspect.signature(model.module.forward).parameters)
+
+
+def pad(model: "LoadedModel", sequences: Sequence[Tensor]) -> Batch:
+    """Sequences of ids as one batch, padded on the right: see its `tokens` and `mask`."""
+    filler = model.tokenizer.pad_token_id
+    if filler is None or filler >= vocabulary(model):
+        filler = 0
+    ids = nn.utils.rnn.pad_sequence(list(sequences), True, filler).long()
+    mask = torch.arange(ids.shape[1]) < torch.tensor([len(one) for one in sequences])[:, None]
+    numbers = torch.arange(len(ids))
+    return Batch(kwargs=arguments(model, ids, mask), documents=numbers, mask=mask, tokens=ids)
+
+
+def vocabulary(model: "LoadedModel") -> int:
+    """How many token ids the model has embeddings for."""
+    return len(model.module.get_input_embeddings().weight)
+
+
+@torch.no_grad()
+def run(model: "LoadedModel", batch: Batch) -> Any:
+    """The model's output for `batch`, without gradients."""
+    with quiet():
+        return model.module(**on_device(model, batch))
+
+
+def on_device(model: "LoadedModel", batch: Batch) -> dict[str, Any]:
+    return {
+        name: value.to(model.device) if isinstance(value, Tensor) else value
+        for name, value in batch.kwargs.items()
+    }

@@ -1,0 +1,110 @@
+"""What only a causal language model has: logits, an unembedding, and text that it writes."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from hookline._arguments import whole_number
+from hookline.errors import InputError
+from hookline.models.batch import Batch
+from hookline.models.hub import quiet
+from hookline.models.inputs import arguments, example, max_context, run
+
+if TYPE_CHECKING:
+    from hookline.models.loaded import LoadedModel
+
+
+def logits(model: "LoadedModel", ids: Tensor, mask: Tensor) -> Tensor:
+    """(B, T, vocabulary) on the model's device, for `ids` and `mask` of shape (B, T)."""
+    _need_causal(model, "Predicting tokens")
+    numbers = torch.arange(len(ids))
+    return run(model, Batch(kwargs=arguments(model, ids, mask), documents=numbers)).logits
+
+
+@torch.no_grad()
+def unembedding(model: "LoadedModel") -> Tensor | None:
+    """(vocabulary, width) float32 on the CPU: what a direction adds to each logit.
+
+    The final norm's gain and centring are folded in; its division by the input's size is not.
+    """
+    head = model.module.get_output_embeddings() if model.causal else None
+    if head is None:
+        return None
+    weight = head.weight.detach().to("cpu", torch.float32, copy=True)
+    if (norm := _final_norm(model)) is None:
+        return weight
+    module, width = norm
+    if width != weight.shape[1]:
+        return None
+    # Measured, not read from the weights, since some norms store the gain and some gain - 1.
+    signs = 1 - 2 * (torch.arange(width) % 2.0)
+    probes = 16 * torch.stack([signs, -signs, signs + 1])
+    up, down, shifted = module(probes.to(model.device, model.module.dtype)).float().cpu()
+    weight *= (up - down) / 2 * signs
+    centres = (shifted - up).norm() < 0.1 * (up - down).norm()
+    return weight.sub_(weight.mean(1, keepdim=True)) if centres else weight
+
+
+def _final_norm(model: "LoadedModel") -> tuple[nn.Module, int] | None:
+    """The last normalisation that runs, and its width."""
+    ran: list[tuple[nn.Module, int]] = []
+    handles = [
+        part.register_forward_pre_hook(lambda norm, args: ran.append((norm, args[0].shape[-1])))
+        for part in model.module.modules()
+        if type(part).__name__.endswith("Norm")
+    ]
+    try:
+        run(model, example(model))
+    finally:
+        for handle in handles:
+            handle.remove()
+    return ran[-1] if ran else None
+
+
+def generate(
+    model: "LoadedModel", prompt: str, max_new_tokens: int, temperature: float, seed: int
+) -> str:
+    _need_causal(model, "Generating text")
+    if max_new_tokens < 1 or not 0 <= temperature < math.inf:
+        raise InputError(
+            "Generating needs at least 1 new token and a temperature of 0 or more, "
+            f"not {max_new_tokens} and {temperature}."
+        )
+    ids = _prompt_ids(model, prompt, max_new_tokens)
+    sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+    inputs = torch.tensor([ids], device=model.device)
+    cuda = [model.device] if model.device.type == "cuda" else []
+    with quiet(), torch.random.fork_rng(cuda):
+        torch.manual_seed(whole_number("seed", seed, least=0))
+        written = model.module.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=max_new_tokens,
+            do_sample=temperature > 0,
+            **sampling,
+        )
+    # Decoded alone, the continuation would lose its first space with some tokenizers.
+    before = model.tokenizer.decode(ids, skip_special_tokens=True)
+    return model.tokenizer.decode(written[0], skip_special_tokens=True)[len(before) :]
+
+
+def _prompt_ids(model: "LoadedModel", prompt: str, room: int) -> list[int]:
+    ids = model.tokenizer.encode(prompt, verbose=False) or [model.tokenizer.bos_token_id]
+    if ids == [None]:
+        raise InputError(f"The prompt is empty, and {model.name} has no start token. Give one.")
+    if (limit := max_context(model)) is not None and len(ids) + room > limit:
+        raise InputError(
+            f"The prompt's {len(ids):,} tokens and {room:,} new ones do not fit the "
+            f"{limit:,} positions of {model.name}. Ask for fewer."
+        )
+    return ids
+
+
+def _need_causal(model: "LoadedModel", purpose: str) -> None:
+    if not model.causal:
+        raise InputError(
+            f"{purpose} needs a causal language model, such as distilbert/distilgpt2, "
+            f"and {model.name} is a {type(model.module).__name__}."
+        )

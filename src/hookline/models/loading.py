@@ -1,0 +1,95 @@
+"""Choosing the class for a checkpoint, and refusing one that would give meaningless activations."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from hookline._files import PathLike
+from hookline.errors import InputError
+from hookline.models.hub import Checkpoint, locate
+from hookline.models.loaded import Kind, LoadedModel
+from hookline.parallel import choose_device
+
+_KINDS: dict[str, Kind] = {
+    "input_ids": "text",
+    "pixel_values": "images",
+    "input_features": "audio",
+    "input_values": "audio",
+}
+# Checkpoints often lack these, and no forward pass of ours reads them.
+_UNUSED_WEIGHTS = ("mask_token", "masked_spec_embed", "num_batches_tracked")
+
+
+def load_model(
+    name_or_folder: PathLike,
+    *,
+    device: str | torch.device | None = None,
+    revision: str | None = None,
+    dtype: torch.dtype | None = None,
+) -> LoadedModel:
+    """Load a Hugging Face model by its hub name or folder.
+
+    `dtype` defaults to float32 on the CPU, and to the checkpoint's own elsewhere. A folder's
+    revision is a hash of its config and weights: passing one checks that they have not changed.
+    """
+    place = choose_device(device)
+    checkpoint = locate(name_or_folder, revision)
+    found = checkpoint.revision()
+    if checkpoint.commit is None and revision not in (None, found):
+        raise InputError(
+            f"The model in {checkpoint.name} has changed: its config and weights hash to {found}, "
+            f"not {revision}. Put the earlier model back, or collect again with this one."
+        )
+    config = checkpoint.load("AutoConfig", "config")
+    causal = _is_causal(config)
+    if not causal and {"text_config", "vision_config"} <= set(config.sub_configs):
+        raise _unusable(checkpoint, "text and images together")
+    module, report = checkpoint.load(
+        "AutoModelForCausalLM" if causal else "AutoModel",
+        "weights",
+        dtype=dtype or (torch.float32 if place.type == "cpu" else "auto"),
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # We report them below, by name.
+    )
+    _refuse_random_weights(checkpoint, module, report)
+    if module.main_input_name not in _KINDS:
+        raise _unusable(checkpoint, repr(module.main_input_name))
+    kind = _KINDS[module.main_input_name]
+    return LoadedModel(module.to(place).eval(), checkpoint, found, kind, causal)
+
+
+def _is_causal(config: Any) -> bool:
+    from transformers.models.auto import modeling_auto as tables
+
+    with_head = tables.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    if with_head is None or config.is_encoder_decoder:
+        return False
+    # BERT and its kin have a causal class too, which their usual checkpoints were not trained as.
+    if config.model_type in tables.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return bool(getattr(config, "is_decoder", False))
+    saved_as = config.architectures or [with_head]
+    has_head = any(name == with_head or name.endswith("ForCausalLM") for name in saved_as)
+    return has_head or bool(getattr(config, "tie_word_embeddings", False))
+
+
+def _refuse_random_weights(checkpoint: Checkpoint, module: Any, report: dict[str, Any]) -> None:
+    absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    pooler = {name for name in absent if name.startswith("pooler.")}
+    if pooler and "add_pooling_layer" in inspect.signature(type(module)).parameters:
+        # The checkpoint was trained without one. Removed, it can never be recorded by mistake.
+        module.pooler = None
+        absent -= pooler
+    if names := sorted(name for name in absent if not name.endswith(_UNUSED_WEIGHTS)):
+        raise InputError(
+            f"{checkpoint.name} lacks {len(names)} of the weights of a {type(module).__name__}, or "
+            f"has them in another shape (such as {names[0]}), so they would be random. Check that "
+            "its config.json and its weights belong together."
+        )
+
+
+def _unusable(checkpoint: Checkpoint, inputs: str) -> InputError:
+    return InputError(
+        f"{checkpoint.name} takes {inputs}, and Hookline prepares only text or only images. "
+        "Load the model yourself and pass it to hookline.collect with your own batches."
+    )

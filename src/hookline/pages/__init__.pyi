@@ -1,0 +1,3 @@
+from .probe_folder import save_probes as save_probes
+from .probe_plot import plot_probes as plot_probes
+from .report import write_report as write_report

@@ -1,0 +1,83 @@
+"""Sparsity against error, for several autoencoders."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from hookline._files import PathLike, as_path, write_atomically, writing
+from hookline.analysis.evaluation import Evaluation, evaluate
+from hookline.coders import SparseAutoencoder
+from hookline.coders.applying import as_sae
+from hookline.errors import InputError
+from hookline.pages.plots import line_plot
+from hookline.store import Store, as_store
+
+PLOT, TABLE = "frontier.svg", "frontier.json"
+_FIGURES = ("fvu", "l0", "dead_fraction", "held_out")
+
+
+def compare_saes(
+    saes: Mapping[str, SparseAutoencoder | PathLike],
+    store: Store | PathLike,
+    *,
+    out: PathLike | None = None,
+) -> dict[str, Evaluation]:
+    """Each autoencoder's held-out figures.
+
+    `out` gets them as frontier.json and frontier.svg, which replace only an earlier comparison.
+    """
+    if not isinstance(saes, Mapping):
+        raise InputError('Give each SAE a name, as in {"small": sae, "large": "its/folder"}.')
+    store, loaded = as_store(store), {name: as_sae(sae) for name, sae in saes.items()}
+    folder = None if out is None else as_path(out)
+    if folder is not None:
+        _claim(folder)
+    results = {name: evaluate(sae, store, loss_tokens=0) for name, sae in loaded.items()}
+    if folder is not None:
+        table = [summary(name, loaded[name], result) for name, result in results.items()]
+        write_atomically(folder / TABLE, json.dumps(table, indent=1).encode())
+        write_atomically(folder / PLOT, _plot(loaded, results).encode())
+    return results
+
+
+def _claim(folder: Path) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if all(figure in json.loads((folder / TABLE).read_bytes())[0] for figure in _FIGURES):
+            return
+    for path in (folder / TABLE, folder / PLOT):
+        if path.exists():
+            raise InputError(
+                f"{path} exists and is not from a comparison of SAEs, so it was left as it is. "
+                "Move it, or choose another folder."
+            )
+
+
+def summary(name: str, sae: SparseAutoencoder, result: Evaluation | None) -> dict[str, object]:
+    """One line of the table."""
+    return {
+        "name": name,
+        "site": sae.provenance.site,
+        "architecture": sae.config.architecture,
+        "latents": sae.config.n_learned_features,
+        "k": sae.config.k,
+        **{figure: getattr(result, figure, None) for figure in _FIGURES},
+    }
+
+
+def _plot(saes: Mapping[str, SparseAutoencoder], results: Mapping[str, Evaluation]) -> str:
+    """A line joins the autoencoders that differ only in their sparsity."""
+    lines: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for name, sae in saes.items():
+        config, result = sae.config, results[name]
+        parts = [sae.provenance.site, config.architecture, f"{config.n_learned_features:,}"]
+        lines[" ".join(filter(None, parts))].append((result.l0, result.fvu))
+    return line_plot(
+        {name: sorted(points) for name, points in lines.items()},
+        title="Sparsity against error",
+        x_label="L0 (active latents per row)",
+        y_label="FVU",
+    )

@@ -1,0 +1,39 @@
+"""Choosing the few latents of an SAE that say most about a target."""
+
+import torch
+
+from hookline._console import progress
+from hookline.errors import InputError
+from hookline.probes.features import Reader
+from hookline.probes.targets import Task
+
+
+def choose_latents(encode: Reader, task: Task, latents: int, k: int) -> list[int]:
+    """The `k` latents that correlate best with the target on the training rows, best first.
+
+    The labels take turns, each against the rest, so that a rare one gets latents too. Latents
+    that never change are left out, even if that leaves fewer than `k`.
+    """
+    rows, answers = task.train.rows, task.train.answers
+    total, squares = torch.zeros(2, latents, dtype=torch.float64)
+    products = torch.zeros(task.outputs, latents, dtype=torch.float64)
+    means = answers.bincount().double() / len(rows) if task.labels else answers.mean(0)
+    with progress("Ranking latents", len(rows)) as advance:
+        for place in encode.places(len(rows)):
+            block, some = encode(rows[place]), answers[place]
+            wanted = torch.nn.functional.one_hot(some, task.outputs) if task.labels else some
+            products += ((wanted - means).to(block).T @ block).cpu()
+            total += block.sum(0).cpu()
+            squares += block.square_().sum(0).cpu()
+            advance(len(block))
+    spread = squares - total**2 / len(rows)
+    # What is left of a latent that never changes is rounding.
+    live = (spread > 1e-6 * squares).nonzero()[:, 0]
+    if not len(live):
+        raise InputError(
+            f"No latent of this SAE changes on {encode.column.name!r}, so there is nothing to "
+            "probe. Use an SAE that was trained on this site."
+        )
+    strength = products[:, live].abs() / spread[live].sqrt()
+    turns = live[strength.argsort(dim=1, descending=True, stable=True)[:, :k].T]
+    return list(dict.fromkeys(turns.flatten().tolist()))[:k]

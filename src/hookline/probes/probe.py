@@ -1,0 +1,197 @@
+"""`Probe`: a fitted linear map from raw activations to scores, and its files."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+import pydantic
+import torch
+from torch import Tensor, nn
+
+from hookline._console import first_few
+from hookline._files import PathLike, as_path
+from hookline._sealed import read_sealed, write_sealed
+from hookline.coders import Provenance, SparseAutoencoder, SparseAutoencoderConfig
+from hookline.coders.formats import files
+from hookline.coders.formats.weights import assemble
+from hookline.errors import DamagedFileError, InputError
+
+Label = str | int
+CONFIG = "probe.json"
+_VERSION = 1
+_REMEDY = "Restore the probe from a copy, or train it again."
+
+
+class ProbeRecord(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """What a probe reads and predicts, how it was fitted, and its figures on the test rows."""
+
+    site: str
+    model: str | None
+    shape: tuple[pydantic.PositiveInt, ...]
+    target: str | None
+    labels: list[Label] | None
+    outputs: pydantic.PositiveInt
+    latents: list[pydantic.NonNegativeInt] | None
+    method: str
+    penalty: float | None
+    balanced: bool
+    seed: int
+    rows: dict[str, int]
+    accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    r2: float | None = None
+    control: float
+    baseline: float
+
+
+class _Manifest(pydantic.BaseModel, frozen=True, extra="forbid"):
+    format: Literal["hookline-probe"] = "hookline-probe"
+    version: Literal[1] = 1
+    probe: ProbeRecord
+    sae: tuple[SparseAutoencoderConfig, Provenance] | None
+    weights: files.Seal
+
+
+class Probe(nn.Module):
+    """`scores = (features - centre) @ weight.T + bias`: one per label, or a continuous value.
+
+    The features are a flattened row of raw activations, or the chosen `latents` of `sae`.
+    `accuracy` and `balanced_accuracy` (classes) or `r2` (continuous) are on the test rows.
+    `control` is the accuracy or R² with shuffled labels, and `baseline` that of always answering
+    with the training rows' commonest label or mean.
+    """
+
+    centre: Tensor
+
+    def __init__(
+        self,
+        record: ProbeRecord,
+        weight: Tensor,
+        bias: Tensor,
+        centre: Tensor,
+        sae: SparseAutoencoder | None = None,
+    ) -> None:
+        super().__init__()
+        self._record = record
+        self.site, self.method, self.penalty = record.site, record.method, record.penalty
+        self.labels, self.latents = record.labels, record.latents
+        self.accuracy, self.balanced_accuracy = record.accuracy, record.balanced_accuracy
+        self.r2, self.control, self.baseline = record.r2, record.control, record.baseline
+        self.weight, self.bias, self.sae = nn.Parameter(weight), nn.Parameter(bias), sae
+        self.register_buffer("centre", centre)
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.sae is not None:
+            self.sae.eval()  # In training, BatchTopK's latents would depend on the other rows.
+        return self
+
+    def forward(self, x: Tensor | np.ndarray | Sequence[Any]) -> Tensor:
+        """Scores (..., outputs) of activations (..., *row shape).
+
+        Of a tuple or list, which is how `Prober` hands over a block's output, the first element.
+        """
+        rows = x if isinstance(x, Tensor | np.ndarray) else x[0]
+        if not isinstance(rows, Tensor):
+            rows = torch.tensor(x, device=self.centre.device)
+        shape = self._record.shape
+        leading = rows.shape[: rows.ndim - len(shape)]
+        if rows.shape != (*leading, *shape):
+            raise InputError(
+                f"This probe takes activations of shape (..., {', '.join(map(str, shape))}), but "
+                f"got {tuple(rows.shape)}. Use it on the site it was trained on, {self.site!r}."
+            )
+        features = rows.reshape(*leading, math.prod(shape))
+        if self.sae is not None:
+            features = self.sae.encode(features)[..., self.latents]
+        centred = features.to(self.centre.dtype) - self.centre
+        return nn.functional.linear(centred, self.weight, self.bias)
+
+    @torch.no_grad()
+    def predict(self, x: Tensor | np.ndarray | Sequence[Any]) -> Any:
+        """The best label of each row, in nested lists; for a continuous target, a tensor."""
+        scores = self(x)
+        if self.labels is None:
+            return scores.squeeze(-1)
+        return _named(scores.argmax(-1).tolist(), self.labels)
+
+    @torch.no_grad()
+    def direction(self, label: Label | None = None) -> Tensor:
+        """The unit vector, shaped like a row, that favours `label` over the other labels.
+
+        With two labels the default is the second. For a continuous target, `label` numbers the
+        output. A probe on latents gives the weighted sum of their decoder directions.
+        """
+        choices: Sequence[Label] = self.labels or range(len(self.weight))
+        if label is None and len(choices) <= (2 if self.labels else 1):
+            label = choices[-1]
+        # The command line has only strings to give.
+        names = [str(choice) for choice in choices]
+        if label not in choices and label not in names:
+            asked = "has several directions" if label is None else f"has no label {label!r}"
+            raise InputError(f"This probe {asked}. Choose from: {first_few(choices, 20)}.")
+        vector = self.weight[choices.index(label) if label in choices else names.index(str(label))]
+        if self.labels:
+            vector = vector - self.weight.mean(0)
+        if self.sae is not None:
+            vector = vector @ self.sae.directions[self.latents].to(vector.dtype)
+        return nn.functional.normalize(vector, dim=0, eps=1e-30).reshape(self._record.shape)
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `hookline probe --json` prints for this probe."""
+        return self._record.model_dump(mode="json")
+
+    def extra_repr(self) -> str:
+        shown = {"site", "method", "accuracy", "r2", "control", "baseline"}
+        fields = self._record.model_dump(include=shown, exclude_none=True)
+        return ", ".join(
+            f"{name}={value:.3f}" if isinstance(value, float) else f"{name}={value!r}"
+            for name, value in fields.items()
+        )
+
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
+        """Write the probe, with its SAE if it has one. Only `overwrite` replaces another probe."""
+        path = as_path(folder)
+        sae = None if self.sae is None else (self.sae.config, self.sae.provenance)
+        with files.saving(path, CONFIG, files.WEIGHTS, "the probe", overwrite=overwrite) as draft:
+            seal = files.write_tensors(draft / files.WEIGHTS, self.state_dict())
+            write_sealed(draft / CONFIG, _Manifest(probe=self._record, sae=sae, weights=seal))
+
+    @classmethod
+    def load(cls, folder: PathLike) -> "Probe":
+        root = as_path(folder)
+        path = root / files.WEIGHTS
+        # Weights without any config are a damaged probe; with another's, they are not a probe.
+        if not (root / CONFIG).exists() and (not path.exists() or any(root.glob("*.json"))):
+            inside = ", ".join(sorted(str(file.parent) for file in root.glob(f"*/{CONFIG}"))[:5])
+            raise InputError(
+                f"{root} is not a probe: it has no {CONFIG}. "
+                + (f"Choose from: {inside}." if inside else "Give a folder that a probe saved.")
+            )
+        manifest = read_sealed(root / CONFIG, _Manifest, version=_VERSION, remedy=_REMEDY)
+        record, tensors = manifest.probe, files.read_tensors(path, _REMEDY, manifest.weights)
+        sae = None
+        if manifest.sae is not None:
+            names = [name for name in tensors if name.startswith("sae.")]
+            weights = {name.removeprefix("sae."): tensors.pop(name) for name in names}
+            sae = assemble(manifest.sae[0], weights, path, manifest.sae[1])
+        if not _consistent(record, sae):
+            raise DamagedFileError(f"{root / CONFIG} contradicts itself. {_REMEDY}")
+        width = math.prod(record.shape) if record.latents is None else len(record.latents)
+        shapes = {"weight": (record.outputs, width), "bias": (record.outputs,), "centre": (width,)}
+        files.check_shapes(tensors, shapes, path, _REMEDY)
+        return cls(record, tensors["weight"], tensors["bias"], tensors["centre"], sae)
+
+
+def _consistent(record: ProbeRecord, sae: SparseAutoencoder | None) -> bool:
+    if record.labels is not None and len(record.labels) != record.outputs:
+        return False
+    if sae is None or not record.latents:
+        return sae is None and record.latents is None
+    return max(record.latents) < sae.config.n_learned_features
+
+
+def _named(ids: Any, labels: list[Label]) -> Any:
+    return [_named(one, labels) for one in ids] if isinstance(ids, list) else labels[ids]

@@ -1,6 +1,0 @@
-"""Hugging Face models, and text or images turned into batches for them."""
-
-# Names load on first use, so that collecting from a plain module never imports transformers.
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

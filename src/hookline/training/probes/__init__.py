@@ -1,6 +1,0 @@
-"""Linear probes, fitted by streaming over a store."""
-
-from hookline.training.probes.probe import Probe
-from hookline.training.probes.train import train_probe, train_probes
-
-__all__ = ["Probe", "train_probe", "train_probes"]

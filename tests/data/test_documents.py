@@ -1,0 +1,289 @@
+"""Files as people save them give the same documents as clean ones, or a message with the cause."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import sys
+import tracemalloc
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from hookline.data import decoding
+from hookline.data.documents import read_documents
+from hookline.data.records import RECORD_LIMIT, Columns
+from hookline.errors import HooklineWarning, InputError, MissingExtraError
+
+RECORDS = [("Café, s\u2019il; vous", "a"), ('She said "no"\nand left', "b"), ("plain", "a")]
+OBJECTS = [{"id": n, "text": text, "label": label} for n, (text, label) in enumerate(RECORDS)]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in OBJECTS)
+
+
+def table(delimiter=",", header=("id", "text", "label"), rows=None, **dialect):
+    out = io.StringIO()
+    writer = csv.writer(out, delimiter=delimiter, lineterminator="\n", **dialect)
+    writer.writerows([header, *(rows or [record.values() for record in OBJECTS])])
+    return out.getvalue()
+
+
+def read(*places, text=None, label=None):
+    documents = read_documents([str(place) for place in places], Columns(text, label))
+    return [("".join(document.chunks), document.label) for document in documents]
+
+
+def save(folder, name, content):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+SAVINGS = {
+    "utf-8": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-le unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-16-be unmarked": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+def test_encodings_line_ends_and_compression_change_nothing(tmp_path, monkeypatch, saving):
+    monkeypatch.setattr(decoding, "_BLOCK", 14)  # Characters and line ends span blocks.
+    encode = SAVINGS[saving]
+    assert read(save(tmp_path, "a.csv", encode(table())), label="label") == RECORDS
+    assert read(save(tmp_path, "a.jsonl", encode(JSONL)), label="label") == RECORDS
+    assert read(save(tmp_path, "a.txt", encode(JSONL))) == [(JSONL, None)]
+
+
+def test_windows_1252_is_read_with_a_warning_even_when_it_shows_late(tmp_path):
+    text = "plain\n" * 20_000 + RECORDS[0][0]
+    with pytest.warns(HooklineWarning, match="Windows-1252.*Café.*line 20001"):
+        assert read(save(tmp_path, "a.txt", text.encode("cp1252"))) == [(text, None)]
+
+
+LAYOUTS = {
+    "semicolons.csv": table(";"),
+    "tabs.csv": table("\t"),
+    "tabs.tsv": table("\t"),
+    "pipes.CSV": table("|"),
+    "hint.csv": "sep=;\n" + table(";"),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "title.csv": "Reviews, 2024\n\n" + table(),
+    "padded-title.csv": "Reviews;;\n;;\n" + table(";"),
+    "title-is-text.csv": "Text\n" + table(),
+    "empty-rows.csv": table().replace(",a\n", ",a\n\n,,\n"),
+    "joined.csv": table().replace("\n2,", "\n\ufeffid,text,label\n2,"),
+    "capitals.csv": table(header=["", " TEXT ", "Label"]),
+    "usual-name.csv": table(header=["id", "Review", "label"]),
+    "only-text.csv": table(header=["id", "remark", "label"]),
+    "spaced.csv": table().replace("id,text,label", "id, text, label").replace(',"', ', "'),
+    "array.json": json.dumps(OBJECTS, indent=1),
+    "array.jsonl": json.dumps(OBJECTS),
+    "lines.json": JSONL,
+    "blank-lines.ndjson": JSONL.replace("\n", "\n\n \n"),
+    "capitals.jsonl": JSONL.replace('"text"', '"Text"', 1).replace('"label"', '"LABEL"'),
+    "wrapped.json": json.dumps({"version": 1, "data": OBJECTS}),
+    "columns.json": json.dumps({"text": [t for t, _ in RECORDS], "label": list("aba")}),
+    "pandas.json": json.dumps(
+        {key: {n: record[key] for n, record in enumerate(OBJECTS)} for key in OBJECTS[0]}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts_change_nothing(tmp_path, name):
+    assert read(save(tmp_path, name, LAYOUTS[name]), label="label") == RECORDS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        (
+            "a.tsv",
+            'id\ttext\n1\t"Hi" she said\n2\t"open\n3\tend"\n',
+            ['"Hi" she said', '"open', 'end"'],
+        ),
+        ("a.tsv", 'id\ttext\n1\t"two\nlines"\n', ["two\nlines"]),
+        ("a.csv", "text\none; two\nreview\n three\n", ["one; two", "review", " three"]),
+        ("a.csv", "text\ntext\nword\n", ["text", "word"]),
+        ("a.csv", "My notes\n\ntext\none\n", ["one"]),
+        ("a.json", '["one", "two"]', ["one", "two"]),
+        ("a.jsonl", '"one"\n"two"', ["one", "two"]),
+        ("a.jsonl", '{"text": "one", "tags": [{"text": "no"}]}', ["one"]),
+        ("a.jsonl", '{"text": null}\n{"text": "a\u2028b"}', ["", "a\u2028b"]),
+        ("a.csv", 'text\na\nb, c\n"d, e"\n', ["a", "b, c", "d, e"]),
+        ("a.csv", "by,Review\nme,42\n", ["42"]),
+        ("a.csv", "id,remark\n1,text\n2,b\n", ["text", "b"]),
+        ("a.csv", "Notes, 2024\nid,text\n1,a\n", ["a"]),
+        ("a.csv", "id,text\n", []),
+        ("a.csv", "", []),
+        ("a.json", "[]", []),
+    ],
+)
+def test_odd_but_clear_files(tmp_path, name, content, texts):
+    assert [text for text, _ in read(save(tmp_path, name, content))] == texts
+
+
+texts = st.lists(st.text('ab ,;|\t\n"é😀', min_size=1, max_size=12).filter(str.strip), min_size=1)
+
+
+@given(texts, st.sampled_from(",;\t|"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+def test_any_table_that_python_writes_is_read_back(tmp_path_factory, texts, delimiter, quoting):
+    # In TSV, a cell with both can make a file that reads in two ways, which is refused.
+    assume(delimiter != "\t" or not any("\t" in text and "\n" in text for text in texts))
+    content = table(delimiter, ["text", "y"], [(text, "1") for text in texts], quoting=quoting)
+    path = save(tmp_path_factory.getbasetemp(), "any.csv", content)
+    assert read(path, label="y") == [(text, "1") for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "line 3: .*not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "line 2: .*not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"other": "b"}\n', "line 2: there is no column 'text'"),
+        ("a.jsonl", '{"text": "a"}\n{"text": 5}\n', "line 2: .*must hold text"),
+        ("a.tsv", 'text\ty\n"a\tb\nc"\t1\n', "read in two ways"),
+        ("a.jsonl", '{"text": "a"}\n7\n', "line 2: a record must be an object"),
+        ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: .*half of a character"),
+        ("a.jsonl", '["a", "b"]\n["c"]\n', "line 2: more follows"),
+        ("a.jsonl", '{"q": "a", "r": "b"}\n', "line 1: .*'q', 'r'.*--text-column"),
+        ("a.jsonl", '{"Text": "a", "TEXT": "b"}\n', "several columns"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "line 3: .*end of the file"),
+        ("a.json", "[" * 5000, "line 1: .*not valid JSON"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4: this row has 3 cells"),
+        ("a.csv", "id,text\n1,a\nTotal\n", "line 3: this row has 1 cells"),
+        ("a.jsonl", '{"by": "me"}\n{"by": "me", "text": "a"}', "line 1: .*later ones do"),
+        ("a.csv", "id,label\n1,pos\n", "not clear which holds the text"),
+        ("a.csv", "remark,kind\nfine,review\ngood,tweet\n", "line 1: .*not clear which"),
+        ("a.csv", 'id,text\n1,a\n2,"open\n3,b\n', "line 3: a quoted cell is not closed"),
+        ("a.csv", "first words,1\nmore words,0\n", "may not be a header"),
+        ("a.csv", "text,text\na,b\n", "several columns"),
+        ("a.txt", "é\n".encode() * 3 + b"\xff", "line 4: the byte 0xff is not valid UTF-8"),
+        ("a.txt", "ok\nПривет".encode("cp1251"), "line 2: .*another encoding"),  # noqa: RUF001
+        ("a.txt", b"some text\nthen \0 more", "line 2: there is a NUL byte"),
+        ("a.csv", b"PK\x03\x04 zipped", "a workbook"),
+        ("a.txt.gz", gzip.compress(b"words " * 99, mtime=0)[:-9], "Cannot read .*complete"),
+        ("a.parquet", "not parquet", "as Parquet"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_bad_files_are_named_with_their_line(tmp_path, name, content, message):
+    path = save(tmp_path, name, content)
+    with pytest.raises(InputError, match=message) as raised:
+        read(path)
+    assert str(path) in str(raised.value)
+
+
+@pytest.mark.parametrize("label", ["null", '""', "NaN"])
+def test_a_missing_label_is_an_error(tmp_path, label):
+    path = save(tmp_path, "a.jsonl", f'{{"text": "a", "y": 0}}\n{{"text": "b", "y": {label}}}')
+    with pytest.raises(InputError, match="line 2: the label is missing"):
+        read(path, label="y")
+
+
+def test_a_record_past_the_limit_is_refused(tmp_path):
+    long = "x" * (RECORD_LIMIT + 100_000)
+    for name, content in [
+        ("a.jsonl", f'{{"text": "a"}}\n{{"text": "{long}"}}\n'),
+        ("a.csv", f"text\n{long}\n"),
+        ("b.csv", 'text\n"' + f"{long[:9999]}\n" * 1700),
+    ]:
+        with pytest.raises(InputError, match=r"line 2: .*limit of 16,000,000"):
+            read(save(tmp_path, name, content))
+
+
+def test_large_files_stream(tmp_path):
+    text = "word " * 2000
+    for name, content in [
+        ("a.json", json.dumps([{"text": text}] * 1000)),
+        ("a.csv", "text\n" + f"{text}\n" * 1000),
+        ("a.txt", text * 1000),
+    ]:
+        documents = read_documents([str(save(tmp_path, name, content))], Columns())
+        tracemalloc.start()
+        size = sum(len(chunk) for document in documents for chunk in document.chunks)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert size == 10_000_000
+        assert peak < size / 2
+
+
+def test_folders_and_globs(tmp_path):
+    for name in ["b.txt", "a/c.md", "notes.log", ".hidden.txt", "odd[1].txt"]:
+        save(tmp_path, name, name)
+    save(tmp_path, "z.jsonl.gz", gzip.compress(b'{"text": "z"}'))
+    (tmp_path / "a" / "loop").symlink_to(tmp_path)
+    with pytest.warns(HooklineWarning, match=r"passed over: 1, such as .*notes\.log"):
+        assert [text for text, _ in read(tmp_path)] == ["a/c.md", "b.txt", "odd[1].txt", "z"]
+    found = read(tmp_path / "*.log", tmp_path / "odd[1].txt", tmp_path / "notes.*")
+    assert [text for text, _ in found] == ["notes.log", "odd[1].txt"]
+
+
+def test_wrong_places_and_columns(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path, "other/a.bin", "")
+    (tmp_path / "empty").mkdir()
+    for place, message in [
+        ("absent.txt", "not found"),
+        ("absent/a.jsonl", "not found"),
+        ("other/absent", "not found"),
+        ("a long text " * 99, "not found"),
+        ("", "not found"),
+        ("*.csv", "No file matches"),
+        ("empty", "it is empty"),
+        ("other", r"only other files, such as 'a\.bin'"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read(place)
+    with pytest.raises(InputError, match="plain text, which has no columns"):
+        read(save(tmp_path, "a.txt", "a"), label="label")
+    with pytest.raises(InputError, match="no column 'nope', only 'id', 'text', 'label'"):
+        read(save(tmp_path, "a.csv", table()), text="nope")
+    assert read("a.csv", text="LABEL", label="Id") == [("a", "0"), ("b", "1"), ("a", "2")]
+
+
+def test_parquet(tmp_path, monkeypatch):
+    import pyarrow
+    import pyarrow.parquet
+
+    path = tmp_path / "a.parquet"
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(OBJECTS), path, row_group_size=2)
+    assert read(path, label="Label") == RECORDS
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(MissingExtraError, match=r"\[datasets\]"):
+        read(path)
+
+
+def test_a_hub_data_set_is_streamed(tmp_path, monkeypatch):
+    import datasets
+
+    path, load, calls = save(tmp_path, "a.jsonl", JSONL), datasets.load_dataset, []
+
+    def from_our_file(name, config, *, split, streaming):
+        calls.append((name, config, split, streaming))
+        if name == "someone/absent":
+            raise FileNotFoundError("No such data set.")
+        options = {"data_files": {split: str(path)}, "cache_dir": str(tmp_path)}
+        return load("json", split=split, streaming=streaming, **options)
+
+    monkeypatch.setattr(datasets, "load_dataset", from_our_file)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    assert read("someone/reviews", "someone/reviews:en:test", label="label") == RECORDS * 2
+    assert calls == [
+        ("someone/reviews", None, "train", True),
+        ("someone/reviews", "en", "test", True),
+    ]
+    with pytest.raises(InputError, match=r"not a file or folder.*No such data set"):
+        read("someone/absent")

@@ -1,0 +1,156 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from hookline.data import open_data
+from hookline.errors import InputError
+from hookline.models import inputs, language, load_model, load_tokenizer
+from tests import tiny
+
+SMALL = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+}
+
+
+def build(folder, name, **settings):
+    model_class = getattr(transformers, name)
+    config = model_class.config_class(**{**SMALL, "vocab_size": 257, **settings})
+    return tiny.save_model(folder, model_class, config, tiny.byte_tokenizer())
+
+
+def test_kinds_and_default_sites(gpt2, bert, dinov2):
+    assert [
+        (m.kind, m.causal, m.default_site(), type(m.module).__name__) for m in (gpt2, bert, dinov2)
+    ] == [
+        ("text", True, "transformer.h.1", "GPT2LMHeadModel"),
+        ("text", False, "encoder.layer.0", "BertModel"),
+        ("images", False, "encoder.layer.0", "Dinov2WithRegistersModel"),
+    ]
+    assert not gpt2.module.training
+    assert bert.module.pooler is None  # The checkpoint has none, so it would be random.
+    assert language.unembedding(bert) is None
+    with pytest.raises(InputError, match="needs a causal language model"):
+        bert.generate("cat")
+    assert load_tokenizer(gpt2.name, gpt2.revision).encode("ab") == gpt2.tokenizer.encode("ab")
+
+
+@pytest.mark.parametrize(
+    "name", ["GPTNeoXForCausalLM", "LlamaForCausalLM", "GemmaForCausalLM", "GPT2LMHeadModel"]
+)
+def test_the_unembedding_gives_the_logits(tmp_path, capfd, name):
+    model = load_model(build(tmp_path, name, num_key_value_heads=2), device="cpu")
+    assert capfd.readouterr().err == ""
+    norm = [part for part in model.module.modules() if "Norm" in type(part).__name__][-1]
+    torch.nn.init.normal_(norm.weight)
+    seen = []
+    norm.register_forward_pre_hook(lambda _, args: (seen.append(args[0] * 100 + 1), seen[-1])[1])
+    batch = inputs.example(model)
+    logits, [states] = language.logits(model, batch.tokens, batch.mask), seen
+    centred = states - states.mean(-1, True) * isinstance(norm, torch.nn.LayerNorm)
+    expected = states @ language.unembedding(model).T / centred.square().mean(-1, True).sqrt()
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_generate(gpt2):
+    ids = gpt2.tokenizer.encode("hello")
+    for _ in range(4):
+        ids.append(int(gpt2.module(torch.tensor([ids])).logits[0, -1].argmax()))
+    assert "hello" + gpt2.generate("hello", max_new_tokens=4) == gpt2.tokenizer.decode(ids)
+    state = torch.get_rng_state()
+    one, again, other = (
+        gpt2.generate("", max_new_tokens=9, temperature=1, seed=s) for s in (1, 1, 2)
+    )
+    assert one == again != other
+    assert torch.equal(state, torch.get_rng_state())
+    with pytest.raises(InputError, match="do not fit the 256 positions"):
+        gpt2.generate("hello", max_new_tokens=252)
+
+
+def test_other_families(tmp_path):
+    roberta = load_model(build(tmp_path / "a", "RobertaForMaskedLM", max_position_embeddings=34))
+    assert (roberta.causal, inputs.max_context(roberta)) == (False, 32)
+    assert open_data(roberta, tokens=50).options["context"] == 32
+    t5 = load_model(
+        build(tmp_path / "b", "T5ForConditionalGeneration", num_decoder_layers=4, d_ff=8)
+    )
+    assert t5.default_site() == "encoder.block.1"
+    assert inputs.run(t5, inputs.example(t5)).encoder_last_hidden_state.shape == (1, 16, 16)
+    headless = load_model(build(tmp_path / "c", "LlamaModel"))
+    assert (headless.causal, headless.default_site()) == (False, "layers.1")
+    with pytest.raises(InputError, match="only 50 embeddings"):
+        open_data(load_model(build(tmp_path / "d", "LlamaModel", vocab_size=50)), tokens=99)
+
+
+def test_unusable_models(tmp_path):
+    config = transformers.CLIPConfig(text_config=SMALL, vision_config=SMALL)
+    config.save_pretrained(tmp_path / "clip")
+    with pytest.raises(InputError, match="text and images together"):
+        load_model(tmp_path / "clip")
+    with pytest.raises(InputError, match="no such folder"):
+        load_model(tmp_path / "absent")
+    with pytest.raises(InputError, match=r"no config\.json"):
+        load_model(tmp_path)
+    (tmp_path / "custom.py").write_text("raise SystemExit('remote code ran')")
+    config = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="never runs"):
+        load_model(tmp_path)
+
+
+def test_damaged_and_changed_folders(gpt2, tmp_path):
+    folder = shutil.copytree(gpt2.name, tmp_path / "copy")
+    assert load_model(folder, revision=gpt2.revision).revision == gpt2.revision
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(InputError, match="tokenizer"):
+        open_data(load_model(folder))
+
+    file, name = folder / "model.safetensors", "transformer.h.1.mlp.c_fc.weight"
+    weights = {key: value.clone() for key, value in load_file(file).items()}
+    save_file({**weights, name: weights[name] + 1}, file)
+    with pytest.raises(InputError, match="has changed"):
+        load_model(folder, revision=gpt2.revision)
+    for damaged in (
+        {k: v for k, v in weights.items() if k != name},
+        {**weights, name: torch.ones(3)},
+    ):
+        save_file(damaged, file)
+        with pytest.raises(InputError, match=f"{name}.*would be random"):
+            load_model(folder)
+    file.write_bytes(file.read_bytes()[:1000])
+    with pytest.raises(InputError, match="Cannot load the weights"):
+        load_model(folder)
+
+
+def test_half_precision_weights_run_in_float32_on_the_cpu(tmp_path):
+    load_model(tiny.gpt2(tmp_path), dtype=torch.bfloat16).module.save_pretrained(tmp_path / "half")
+    assert load_model(tmp_path / "half", device="cpu").module.dtype == torch.float32
+
+
+@pytest.mark.hub
+def test_hub_names():
+    model = load_model("distilbert/distilgpt2")
+    assert model.revision == "2290a62682d06624634c1f46a6ad5be0f47f38aa"
+    assert model.default_site() == "transformer.h.2"
+    with pytest.raises(InputError, match=r"not found.*Check the spelling"):
+        load_model("distilbert/no-such-model")
+
+
+def test_the_sites_command(cli, gpt2, dinov2, tmp_path):
+    code, out, err = cli("sites", gpt2.name)
+    assert (code, err) == (0, "")
+    assert "transformer.h.2 GPT2Block [1, 16, 32]" in " ".join(out.split())
+    listing = json.loads(cli("sites", dinov2.name, "--json").out)
+    block = {"path": "encoder.layer.0", "kind": "Dinov2WithRegistersLayer", "shape": [1, 19, 32]}
+    assert {**block, "calls": 1} in listing["sites"]
+    assert listing["default_site"] == "encoder.layer.0"
+    code, _, err = cli("sites", tmp_path / "absent")
+    assert code == 1
+    assert "not found" in err
