@@ -1,27 +1,14 @@
 """`hookline train`."""
 
-import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import hookline as hl
 from hookline._console import is_first_rank
-from hookline.cli._shared import (
-    Device,
-    Json,
-    Seed,
-    StorePath,
-    print_json,
-    print_table,
-    print_text,
-    suited_count,
-)
-from hookline.errors import HooklineWarning, InputError
-
-if TYPE_CHECKING:
-    from hookline.coders import SparseAutoencoder
+from hookline.cli._shared import Device, Json, Seed, StorePath, suited_count
+from hookline.cli.trained import print_trained
 
 
 def train(
@@ -87,33 +74,4 @@ def train(
     else:
         saes = {name: hl.train_sae(store, *plan, **options) for name, plan in plans.items()}
     if is_first_rank():
-        _report(saes, store, out, several, as_json)
-
-
-def _report(
-    saes: dict[str, "SparseAutoencoder"], store: Path, out: Path, several: bool, as_json: bool
-) -> None:
-    from hookline.pages.frontier import PLOT, compare_saes, summary
-
-    try:
-        results = compare_saes(saes, store, out=out if several else None)
-    except InputError as error:
-        results = {}
-        warnings.warn(f"Trained, but not evaluated. {error}", HooklineWarning, stacklevel=1)
-    lines: list[dict[str, Any]] = [
-        summary(name, sae, results.get(name)) | {"path": out / name if several else out}
-        for name, sae in saes.items()
-    ]
-    plot = out / PLOT if several and results else None
-    if as_json:
-        print_json({"saes": lines, "plot": plot} if several else lines[0])
-        return
-    print_table(map(_cells, lines), ("Site", "Architecture", "Latents", "L0", "FVU", "Dead", "In"))
-    if plot:
-        print_text(f"\nSparsity against error: {plot}")
-
-
-def _cells(line: dict[str, Any]) -> list[object]:
-    styles = {"latents": ",", "l0": ".1f", "fvu": ".3f", "dead_fraction": ".1%"}
-    figures = ["-" if line[name] is None else format(line[name], s) for name, s in styles.items()]
-    return [line["site"], line["architecture"], *figures, line["path"]]
+        print_trained(saes, store, out, several, as_json)
