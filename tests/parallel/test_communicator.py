@@ -40,6 +40,16 @@ def test_all_gather_takes_uneven_and_empty_shares(comm, dtype):
     assert comm.all_gather(shares[0]).shape == (0, 3)
 
 
+@pytest.mark.parametrize("step", [0, 2], ids=["even", "uneven"])
+def test_all_gather_with_known_lengths_exchanges_no_counts(comm, monkeypatch, step):
+    lengths = [1 + rank * step for rank in range(comm.get_size())]
+    shares = [torch.randn(length, 3) for length in lengths]
+    monkeypatch.delattr(Communicator, "all_reduce")
+    assert torch.equal(comm.all_gather(shares[comm.get_rank()], lengths), torch.cat(shares))
+    with pytest.raises(InputError, match="has 99 rows"):
+        comm.all_gather(torch.ones(99), lengths)
+
+
 def test_broadcast_from_any_rank(comm):
     last = comm.get_size() - 1
     assert comm.broadcast_object({"from": comm.get_rank()}, src=last) == {"from": last}

@@ -12,11 +12,23 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def available_memory(device: torch.device | None = None) -> int:
-    """Bytes that this process can still take without swapping, within any container's limit."""
+    """Bytes that this process can still take without swapping, within any limit set on it."""
     if device is not None and device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+    return min([psutil.virtual_memory().available, *_room_in_cgroups(), *_room_in_ulimits()])
+
+
+def _room_in_ulimits() -> Iterator[int]:
+    """What `ulimit -v` and `ulimit -d` leave. Only Linux enforces them."""
+    if not psutil.LINUX:
+        return
+    process = psutil.Process()
+    used = process.memory_info()
+    for kind, taken in [(psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)]:
+        limit, _ = process.rlimit(kind)
+        if limit != psutil.RLIM_INFINITY:
+            yield max(limit - taken, 0)
 
 
 def _room_in_cgroups() -> Iterator[int]:

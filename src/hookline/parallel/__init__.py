@@ -1,7 +1,7 @@
 """Joining a `torch.distributed` job, talking between its ranks, and data-parallel wrappers."""
 
 from hookline.parallel.communicator import Communicator, check_communicator
-from hookline.parallel.devices import choose_device
+from hookline.parallel.devices import choose_device, explain_out_of_memory, training_device
 from hookline.parallel.job import create_group_communicator, finalize, get_global_communicator, init
 from hookline.parallel.wrappers import (
     DataParallelWithModelAttributes,
@@ -16,8 +16,10 @@ __all__ = [
     "check_communicator",
     "choose_device",
     "create_group_communicator",
+    "explain_out_of_memory",
     "finalize",
     "get_global_communicator",
     "init",
+    "training_device",
     "unwrap",
 ]

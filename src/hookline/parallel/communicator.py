@@ -91,24 +91,35 @@ class Communicator:
             dist.all_reduce(staged, _OPERATIONS[op], group)
         return _unstaged(staged, tensor)
 
-    def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's rows, concatenated in rank order. Their numbers may differ."""
+    def all_gather(self, tensor: Tensor, lengths: Sequence[int] | None = None) -> Tensor:
+        """Every rank's rows, concatenated in rank order. Their numbers may differ.
+
+        `lengths` gives each rank's number of rows, the same list on every rank. It saves an
+        exchange of counts, which the host would have to wait for.
+        """
+        rows = torch.atleast_1d(tensor)
+        if lengths is not None and (len(lengths) != self._size or lengths[self._rank] != len(rows)):
+            raise InputError(
+                f"lengths is {list(lengths)}, and rank {self._rank} of {self._size} has "
+                f"{len(rows)} rows. Give each rank's number of rows, or leave lengths out."
+            )
         if self._size == 1:
             return tensor
-        tensor = torch.atleast_1d(tensor)
-        counts = torch.zeros(self._size, dtype=torch.int64)
-        counts[self._rank] = len(tensor)
-        lengths = self.all_reduce(counts).tolist()
-        mine = self._staged(tensor)
-        if len(mine) < max(lengths):
-            mine = torch.cat([mine, mine.new_zeros(max(lengths) - len(mine), *mine.shape[1:])])
-        parts = [torch.empty_like(mine) for _ in lengths]
+        if lengths is None:
+            counts = torch.zeros(self._size, dtype=torch.int64)
+            counts[self._rank] = len(rows)
+            lengths = self.all_reduce(counts).tolist()
+        mine, longest = self._staged(rows), max(lengths)
+        if len(mine) < longest:
+            mine = torch.cat([mine, mine.new_zeros(longest - len(mine), *mine.shape[1:])])
+        parts = mine.new_empty(self._size, *mine.shape)
         if mine.numel():
             with self._talking() as group:
                 dist.all_gather([as_bytes(part) for part in parts], as_bytes(mine), group)
-        return torch.cat([part[:n] for part, n in zip(parts, lengths, strict=True)]).to(
-            tensor.device
-        )
+        if min(lengths) == longest:
+            return parts.flatten(0, 1).to(tensor.device)
+        unpadded = [part[:length] for part, length in zip(parts, lengths, strict=True)]
+        return torch.cat(unpadded).to(tensor.device)
 
     def all_to_all(
         self,
