@@ -229,14 +229,14 @@ class Loader(IterableDataset[Any]):
                     yield delivered
         progress.epoch, progress.step = progress.epoch + 1, 0
 
-    def _deliver(self, batch: reading.Batch) -> Any:
+    def _deliver(self, batch: reading.BatchColumns) -> Any:
         if self._device is not None:
             # In the consumer's thread, so that the copy is queued on its own CUDA stream.
             queued = self._uses_pinned_memory
             batch = {name: t.to(self._device, non_blocking=queued) for name, t in batch.items()}
         return batch if self._table.as_dict else next(iter(batch.values()))
 
-    def _read(self, epoch: int, steps: range) -> Generator[reading.Batch, None, None]:
+    def _read(self, epoch: int, steps: range) -> Generator[reading.BatchColumns, None, None]:
         table, schedule = self._table, self._schedule
         order = self._strategy.order_of(schedule.rows, schedule.batch, self._seed, epoch)
         if isinstance(order, BlockedOrder) and not table.is_resident:
@@ -247,7 +247,7 @@ class Loader(IterableDataset[Any]):
     def _uses_pinned_memory(self) -> bool:
         return self._device is not None and self._device.type == "cuda"
 
-    def _pin(self, batch: reading.Batch) -> reading.Batch:
+    def _pin(self, batch: reading.BatchColumns) -> reading.BatchColumns:
         if not self._uses_pinned_memory:
             return batch
         with torch.cuda.device(self._device):  # else this thread would open a context on GPU 0

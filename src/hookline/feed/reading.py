@@ -13,8 +13,8 @@ from hookline.feed.schedule import Schedule
 from hookline.feed.table import Table
 from hookline.feed.threads import batch_threads, map_ahead, thread_pool
 
-Batch = dict[str, torch.Tensor]
-Finish = Callable[[Batch], Batch]
+BatchColumns = dict[str, torch.Tensor]
+Finish = Callable[[BatchColumns], BatchColumns]
 
 _DISK_THREADS = 4  # each announces a task's blocks at once, so a few keep the disk's queue full
 _TASK_BYTES = 4 << 20
@@ -23,8 +23,8 @@ _TASK_ROWS = 16_384
 
 def by_rows(
     table: Table, schedule: Schedule, order: Order, steps: range, finish: Finish, mapped: bool
-) -> Generator[Batch, None, None]:
-    def build(rows: Indices) -> Batch:
+) -> Generator[BatchColumns, None, None]:
+    def build(rows: Indices) -> BatchColumns:
         return finish({name: c.gather(rows, mapped) for name, c in table.columns.items()})
 
     batches = schedule.batches(steps, lambda places: table.rows.take(order(places)))
@@ -38,7 +38,7 @@ def by_rows(
 
 def by_windows(
     table: Table, schedule: Schedule, order: BlockedOrder, steps: range, finish: Finish
-) -> Generator[Batch, None, None]:
+) -> Generator[BatchColumns, None, None]:
     """Hand out one window's batches while the next window is read."""
     buffers = [_WindowBuffer(table, schedule, order) for _ in range(2)]
     windows = order.windows_from(steps.start)
@@ -105,7 +105,7 @@ class _WindowBuffer:
 
     def batches(
         self, start: int, finish: Finish, pool: ThreadPoolExecutor
-    ) -> Generator[Batch, None, None]:
+    ) -> Generator[BatchColumns, None, None]:
         window, size = self.window, self._order.block_rows
         assert window is not None
 
@@ -115,7 +115,7 @@ class _WindowBuffer:
             )
             return self._shelves[blocks - self._first_block] * size + offsets
 
-        def build(held: Indices) -> Batch:
+        def build(held: Indices) -> BatchColumns:
             rows = partial(self._rows, held)
             raw = {name: torch.from_numpy(array) for name, array in self._raw.items()}
             return finish(
