@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import hookline as hl
 from hookline.errors import InputError
 from hookline.store import mapping
+from hookline.store.reader import content_digest
 from hookline.store.rows import as_rows
 from tests.stores import write
 
@@ -143,3 +144,31 @@ def test_rows_of_zeros_do_not_make_sinks_of_the_others(tmp_path):
     rows = torch.tensor([[0.0]] * 9 + [[2.0], [2.0], [50.0]])
     health = hl.describe(write(tmp_path, rows))["health"]["x"]
     assert (health["median_norm"], health["outlier_rows"]) == (pytest.approx(2, rel=0.02), 1)
+
+
+def test_a_subset_takes_positions_of_any_kind():
+    rows = as_rows([2, 3, 7, 8, 9], 10)
+    for positions in ([0, 2, -1], torch.tensor([0, 2, 4]), range(0, 5, 2), np.array([0, 2, 4])):
+        assert rows.take(positions).tolist() == [2, 7, 9]
+    assert as_rows(range(4, 8), 10).take([[0, 1], [3, 2]]).tolist() == [[4, 5], [7, 6]]
+    with pytest.raises(IndexError, match="5 rows"):
+        rows.take([5])
+
+
+@pytest.mark.parametrize("format", ["store", "pt"])
+def test_a_columns_digest_follows_its_values(tmp_path, format):
+    def digests(name, rows):
+        model = torch.nn.Sequential(torch.nn.Identity())
+        path = hl.collect(model, "0", [rows], tmp_path, name, format=format)
+        return content_digest(hl.open_store(path), "0")
+
+    changed = ROWS.clone()
+    changed[50, 1, 1] += 1
+    assert digests("a", ROWS) == digests("b", ROWS) != digests("c", changed)
+
+
+def test_a_columns_digest_sees_what_int8_keeps_outside_the_shards(tmp_path):
+    rows = torch.tensor([[-1.0, 1.0], [1.0, -1.0]])
+    first, shifted = (write(tmp_path / str(n), rows + n, dtype="int8") for n in (0, 8))
+    assert first["x"].files[0].read_bytes() == shifted["x"].files[0].read_bytes()
+    assert content_digest(first, "x") != content_digest(shifted, "x")

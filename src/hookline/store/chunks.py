@@ -1,7 +1,7 @@
 """pytorch_probing's format: one `.pt` file per batch, and `info.json`."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from hookline._sealed import read_json
 from hookline._tensors import as_bytes
 from hookline.errors import DamagedFileError, InputError
 from hookline.store.codecs import plan_columns
-from hookline.store.manifest import Manifest, Provenance, Shard
+from hookline.store.manifest import ColumnSpec, Manifest, Provenance, Shard
 from hookline.store.mapping import MOST_MAPPED_SHARDS, spans
 from hookline.store.trees import digest, is_texts, leaves, map_leaves
 
@@ -100,41 +100,65 @@ class Chunks:
         found = leaves({**chunk[OUTPUTS], **{part: chunk[part] for part in self.parts[1:]}})
         return {name[1:]: leaf for name, leaf in found.items() if has_samples(leaf)}
 
-    def manifest(self) -> Manifest:
-        """The folder described as a store."""
-        if not self.info.n_sample:
-            raise InputError(f"{self.root} holds no samples. Collect it again from some data.")
-        first, shards = self.columns(0), []
-        for number, rows in enumerate(np.diff(self.starts).tolist()):
-            columns = self.columns(number)
-            if not _kinds(columns) or _kinds(columns) != _kinds(first):
-                raise InputError(
-                    f"{self.path(number)} holds strings, or rows of other shapes or dtypes than "
-                    "the first chunk's, so the folder has no columns. CollectedDataset reads it."
-                )
-            hashed = digest({name: leaf[:1] for name, leaf in columns.items()}, number)
-            unknown = [""] * len(first)
-            shards.append(
-                Shard(start=number, stop=number + 1, rows=rows, checksums=unknown, digest=hashed)
-            )
-        chunk = self.load(0)
-        trees = {part: map_leaves(chunk[part], _column_name, part) for part in self.parts[1:]}
-        trees[OUTPUTS] = {s: map_leaves(v, _column_name, s) for s, v in chunk[OUTPUTS].items()}
-        sites = [name[1:] for name in leaves(chunk[OUTPUTS])]
-        return Manifest(
-            complete=True,
-            provenance=Provenance(model=self.info.module_name, data=self.info.dataset_name),
-            columns=plan_columns(first, sites, None),
-            trees=trees,
-            rows=self.info.n_sample,
-            shards=shards,
-        )
+
+class ChunkFolder:
+    """A folder of chunks as the files of a `Store`. Each chunk holds a part of every column."""
+
+    def __init__(self, root: Path) -> None:
+        self._chunks = Chunks(root)
+        self._paths = [self._chunks.path(number) for number in range(self._chunks.info.n_chunk)]
+        self.root, self.manifest = root, _describe(self._chunks)
+
+    def raw_rows(self, column: ColumnSpec) -> "ChunkRows":
+        return ChunkRows(self._chunks, column.name)
+
+    def checksums(self, column: ColumnSpec) -> list[str]:
+        """The format has no checksums of its own, but each file is a zip archive that has."""
+        return [column.name, *map(_archive_checksums, self._paths)]
+
+    def check_sizes(self) -> None:
+        """Nothing is left to check: opening the folder has loaded every chunk."""
+
+    def bytes_to_verify(self, columns: Collection[ColumnSpec]) -> int:
+        return self.manifest.rows * sum(column.row_bytes for column in self.manifest.columns)
+
+    def verify_columns(self, columns: Collection[ColumnSpec]) -> None:
+        self.verify()
 
     def verify(self) -> None:
-        """The format has no checksums of its own, but each file is a zip archive that has."""
-        paths = map(self.path, range(self.info.n_chunk))
-        if damaged := [str(path) for path in paths if not _intact(path)]:
+        if damaged := [str(path) for path in self._paths if not _intact(path)]:
             raise DamagedFileError(f"These chunks are damaged: {', '.join(damaged)}. {_REMEDY}")
+
+
+def _describe(chunks: Chunks) -> Manifest:
+    """The manifest that a store of these chunks would have."""
+    if not chunks.info.n_sample:
+        raise InputError(f"{chunks.root} holds no samples. Collect it again from some data.")
+    first, shards = chunks.columns(0), []
+    for number, rows in enumerate(np.diff(chunks.starts).tolist()):
+        columns = chunks.columns(number)
+        if not _kinds(columns) or _kinds(columns) != _kinds(first):
+            raise InputError(
+                f"{chunks.path(number)} holds strings, or rows of other shapes or dtypes than "
+                "the first chunk's, so the folder has no columns. CollectedDataset reads it."
+            )
+        hashed = digest({name: leaf[:1] for name, leaf in columns.items()}, number)
+        unknown = [""] * len(first)
+        shards.append(
+            Shard(start=number, stop=number + 1, rows=rows, checksums=unknown, digest=hashed)
+        )
+    chunk = chunks.load(0)
+    trees = {part: map_leaves(chunk[part], _column_name, part) for part in chunks.parts[1:]}
+    trees[OUTPUTS] = {s: map_leaves(v, _column_name, s) for s, v in chunk[OUTPUTS].items()}
+    sites = [name[1:] for name in leaves(chunk[OUTPUTS])]
+    return Manifest(
+        complete=True,
+        provenance=Provenance(model=chunks.info.module_name, data=chunks.info.dataset_name),
+        columns=plan_columns(first, sites, None),
+        trees=trees,
+        rows=chunks.info.n_sample,
+        shards=shards,
+    )
 
 
 class ChunkRows:
@@ -178,6 +202,12 @@ def _kinds(columns: Mapping[str, Any]) -> dict[str, Any] | None:
     if any(is_texts(leaf) for leaf in columns.values()):
         return None
     return {name: (leaf.dtype, leaf.shape[1:]) for name, leaf in columns.items()}
+
+
+def _archive_checksums(path: Path) -> str:
+    with zipfile.ZipFile(path) as archive:
+        tensors = [entry for entry in archive.infolist() if "/data" in entry.filename]
+    return "".join(f"{entry.CRC:08x}" for entry in tensors)
 
 
 def _intact(path: Path) -> bool:

@@ -28,6 +28,7 @@ from hookline.store.manifest import (
     write_manifest,
 )
 from hookline.store.reader import Store, committed_records
+from hookline.store.shard_folder import ShardFolder
 from hookline.store.splits import count_documents
 
 _NOTICEABLE_FVU = 1e-3
@@ -105,7 +106,7 @@ def finish(
         complete=True,
         labels=labels,
         items_checksum=items_checksum,
-        documents=count_documents(Store(root, manifest)),
+        documents=count_documents(Store(ShardFolder(root, manifest))),
     )
     write_manifest(root, manifest)
     (root / LOCK_NAME).unlink(missing_ok=True)

@@ -7,17 +7,19 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
 
-from hookline._console import format_bytes, progress, say
+from hookline._console import format_bytes, say
 from hookline._files import PathLike, as_path
-from hookline.errors import DamagedFileError, InputError, NotFoundError
+from hookline._sealed import json_checksum
+from hookline.errors import InputError, NotFoundError
 from hookline.store import sequences, splits
-from hookline.store.chunks import ChunkRows, Chunks, is_chunk_folder
+from hookline.store.chunks import ChunkFolder, is_chunk_folder
 from hookline.store.column import Column, RawRows
-from hookline.store.integrity import content_problem, raise_problems, read_checked, size_problem
+from hookline.store.integrity import read_checked
 from hookline.store.manifest import (
     ITEMS,
     MANIFEST,
@@ -25,26 +27,45 @@ from hookline.store.manifest import (
     ColumnSpec,
     Manifest,
     Record,
-    ShardFile,
-    column_path,
     has_shard_folders,
     read_manifest,
     read_record,
     sequences_path,
-    shard_files,
 )
-from hookline.store.mapping import ShardFiles
 from hookline.store.rows import Rows
 from hookline.store.shard import DIGEST_MODULUS
+from hookline.store.shard_folder import ShardFolder
 
 VERIFIED_BEFORE_USE_BYTES = 8 << 30
+
+
+class Folder(Protocol):
+    """The files behind a `Store`: Hookline's shards, or pytorch_probing's chunks."""
+
+    root: Path
+    manifest: Manifest
+
+    def raw_rows(self, column: ColumnSpec) -> RawRows: ...
+
+    def checksums(self, column: ColumnSpec) -> list[str]:
+        """The recorded checksums that cover the column's bytes."""
+
+    def check_sizes(self) -> None:
+        """Raise if a file is missing or cut short."""
+
+    def bytes_to_verify(self, columns: Collection[ColumnSpec]) -> int: ...
+
+    def verify_columns(self, columns: Collection[ColumnSpec]) -> None: ...
+
+    def verify(self) -> None: ...
 
 
 class Store:
     """Columns that share one row index. `open_store` makes one."""
 
-    def __init__(self, path: Path, manifest: Manifest, chunks: Chunks | None = None) -> None:
-        self.path, self._manifest, self._chunks = path, manifest, chunks
+    def __init__(self, folder: Folder) -> None:
+        manifest = folder.manifest
+        self.path, self._manifest, self._folder = folder.root, manifest, folder
         self.provenance, self.labels = manifest.provenance, manifest.labels
         self.complete = manifest.complete
         self.columns = [column.name for column in manifest.columns]
@@ -72,19 +93,10 @@ class Store:
                 + f"It has: {', '.join(self.columns)}."
             )
         if name not in self._opened:
-            self._opened[name] = self._open(self._manifest.columns[self.columns.index(name)])
+            spec = self._manifest.columns[self.columns.index(name)]
+            statistics = self._manifest.statistics.get(name)
+            self._opened[name] = Column(spec, self._folder.raw_rows(spec), len(self), statistics)
         return self._opened[name]
-
-    def _open(self, spec: ColumnSpec) -> Column:
-        shards = [shard for shard in self._manifest.shards if shard.rows]
-        starts = np.cumsum([0, *(shard.rows for shard in shards)], dtype=np.int64)
-        raw: RawRows
-        if self._chunks:
-            raw = ChunkRows(self._chunks, spec.name)
-        else:
-            files = [column_path(self.path, spec, shard.start) for shard in shards]
-            raw = ShardFiles(files, starts, spec.row_bytes)
-        return Column(spec, raw, len(self), self._manifest.statistics.get(spec.name))
 
     @property
     def fingerprint(self) -> str:
@@ -143,27 +155,20 @@ class Store:
         """Divide the rows by document; with too few of those, by sequence and then by row."""
         return splits.partition(self, fractions, seed)
 
-    def _files(self) -> list[ShardFile]:
-        columns = self._manifest.columns
-        return [
-            f for shard in self._manifest.shards for f in shard_files(self.path, columns, shard)
-        ]
-
     def verify(self) -> None:
         """Read every file, and raise one error that names all that fail their checksums."""
-        if self._chunks:
-            return self._chunks.verify()
-        files, problems = self._files(), []
-        with progress("Verifying files", len(files)) as advance:
-            for file in files:
-                problems.append(content_problem(file))
-                advance(1)
-        if checksum := self._manifest.items_checksum:
-            try:
-                read_checked(self.path / ITEMS, checksum)
-            except DamagedFileError:
-                problems.append(f"{self.path / ITEMS} is missing or does not match its checksum")
-        return raise_problems(problems)
+        self._folder.verify()
+
+
+def content_digest(store: Store, column_name: str) -> str:
+    """A hash that differs whenever the column's stored values do, from checksums alone.
+
+    `Store.fingerprint` identifies the data that went into the model; this identifies what came
+    out. The same rows hash differently if they were cut into other shards.
+    """
+    spec = store._manifest.columns[store.columns.index(store[column_name].name)]
+    encoding = spec.model_dump(mode="json", include={"dtype", "shape", "calibration"})
+    return json_checksum([encoding, store._folder.checksums(spec)])
 
 
 def committed_records(root: Path) -> list[Record]:
@@ -175,8 +180,7 @@ def load_store(path: PathLike, *, unfinished: bool = False) -> Store:
     root = as_path(path).absolute()
     if not ((root / MANIFEST).exists() or has_shard_folders(root)):
         if is_chunk_folder(root):
-            chunks = Chunks(root)
-            return Store(root, chunks.manifest(), chunks)
+            return Store(ChunkFolder(root))
         raise InputError(
             f"{root} is not a store: "
             + (f"it has no {MANIFEST}" if root.is_dir() else "there is no such folder")
@@ -184,20 +188,19 @@ def load_store(path: PathLike, *, unfinished: bool = False) -> Store:
         )
     manifest = read_manifest(root)
     if manifest.complete:
-        return Store(root, manifest)
+        return Store(ShardFolder(root, manifest))
     if not unfinished:
         raise InputError(
             f"{root} is an unfinished store. Run the command that began it again to finish it, or "
             "read the rows that it has so far with open_store(path, unfinished=True)."
         )
-    return Store(root, manifest.with_records(committed_records(root)))
+    return Store(ShardFolder(root, manifest.with_records(committed_records(root))))
 
 
 def open_store(path: PathLike, *, unfinished: bool = False) -> Store:
     """Open a store, or a folder of `.pt` chunks, and check that its files have the right sizes."""
     store = load_store(path, unfinished=unfinished)
-    if not store._chunks:
-        raise_problems(size_problem(file.path, file.size) for file in store._files())
+    store._folder.check_sizes()
     return store
 
 
@@ -227,13 +230,8 @@ def verify_before_use(store: Store, sites: Collection[str]) -> None:
 
     Reading shows only a wrong size, and an altered byte would quietly become a wrong result.
     """
-    # A chunk holds every column, and has one checksum for all.
-    unused = () if store._chunks else set(store.sites) - set(sites)
-    columns = [store[name] for name in store.columns if name not in unused]
-    if (size := sum(column.nbytes for column in columns)) > VERIFIED_BEFORE_USE_BYTES:
+    columns = [c for c in store._manifest.columns if c.name in sites or not c.site]
+    if (size := store._folder.bytes_to_verify(columns)) > VERIFIED_BEFORE_USE_BYTES:
         say(f"The checksums of {format_bytes(size)} are left unread: `hookline verify` reads them.")
-    elif store._chunks:
-        store._chunks.verify()
     else:
-        paths = {path for column in columns for path in column.files}
-        raise_problems(content_problem(file) for file in store._files() if file.path in paths)
+        store._folder.verify_columns(columns)

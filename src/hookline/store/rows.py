@@ -1,6 +1,7 @@
 """`Rows`: a subset of a store's rows that costs memory per run, not per row."""
 
 import numpy as np
+from torch import Tensor
 
 from hookline.errors import InputError
 from hookline.store.column import Indices, row_numbers
@@ -23,8 +24,16 @@ class Rows:
     def __repr__(self) -> str:
         return f"Rows({len(self):,} rows in {len(self.starts):,} runs)"
 
-    def take(self, positions: np.ndarray) -> np.ndarray:
-        """The store's row numbers at these positions of the subset."""
+    def take(self, positions: Indices) -> np.ndarray:
+        """The store's row numbers at these positions of the subset, in the same shape.
+
+        Negative positions count from the end.
+        """
+        given = positions.cpu().numpy() if isinstance(positions, Tensor) else np.asarray(positions)
+        places = row_numbers(given.ravel(), len(self))
+        return self._take(places).reshape(-1 if given.dtype == bool else given.shape)
+
+    def _take(self, positions: np.ndarray) -> np.ndarray:
         if len(self.starts) == 1:
             return positions + self.starts[0]
         runs = np.searchsorted(self._before, positions, side="right") - 1

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from numbers import Real
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -11,19 +12,28 @@ from hookline.errors import InputError
 from hookline.store.column import Column
 from hookline.store.rows import Rows, as_rows
 
-if TYPE_CHECKING:
-    from hookline.store.reader import Store
-
 _ROWS_AT_ONCE = 1 << 20
 # Without documents, rows are dealt out in at most this many blocks.
 _MOST_BLOCKS = 1 << 18
 
 
-def count_documents(store: "Store") -> int | None:
+class NamedColumns(Protocol):
+    """What a split needs of a `Store`."""
+
+    path: Path
+
+    def __len__(self) -> int: ...
+
+    def __contains__(self, name: object) -> bool: ...
+
+    def __getitem__(self, name: str) -> Column: ...
+
+
+def count_documents(store: NamedColumns) -> int | None:
     return len(np.unique(_runs(store["document"])[1])) if _groups(store, "document") else None
 
 
-def partition(store: "Store", fractions: Sequence[float], seed: int) -> list[Rows]:
+def partition(store: NamedColumns, fractions: Sequence[float], seed: int) -> list[Rows]:
     are_shares = all(isinstance(one, Real) and float(one) >= 0 for one in fractions)
     if not (are_shares and abs(sum(fractions) - 1) <= 1e-6 and fractions[0] > 0):
         raise InputError(
@@ -57,7 +67,7 @@ def _choose(free: np.ndarray, sizes: np.ndarray, wanted: float) -> np.ndarray:
     return ranked[: int(np.argmin(miss)) + 1]
 
 
-def _units(store: "Store", needed: int) -> tuple[np.ndarray, np.ndarray]:
+def _units(store: NamedColumns, needed: int) -> tuple[np.ndarray, np.ndarray]:
     """Runs of rows that belong together: where each starts, and the id of what it belongs to."""
     for name in ("document", "sequence"):
         if _groups(store, name):
@@ -73,7 +83,7 @@ def _units(store: "Store", needed: int) -> tuple[np.ndarray, np.ndarray]:
     return starts, starts
 
 
-def _groups(store: "Store", name: str) -> bool:
+def _groups(store: NamedColumns, name: str) -> bool:
     return name in store and len(store[name].shape) == 1 and len(store) > 0
 
 
