@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -80,27 +80,50 @@ def write_atomically(path: Path, content: bytes) -> None:
         temporary.write_bytes(content)
 
 
-def claim_folder(folder: Path, what: str) -> None:
-    """Create `folder` for a new `what`, refusing one that holds anything else."""
+def check_folder(
+    folder: Path, what: str, ours: Callable[[Path], bool] = lambda entry: False
+) -> list[Path]:
+    """Refuse to write `what` in a folder that holds anyone else's files, and list those of ours.
+
+    `ours` says whether an entry of the folder may be there. Locks and unfinished writes always may.
+    """
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and {what} needs a folder. Choose another path.")
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        names = sorted(entry.name for entry in folder.iterdir())
-    others = [name for name in names if name != LOCK_NAME and not name.endswith(TEMPORARY_SUFFIX)]
-    if others:
+        found = sorted(folder.iterdir()) if folder.exists() else []
+    entries = [e for e in found if e.name != LOCK_NAME and not e.name.endswith(TEMPORARY_SUFFIX)]
+    if other := next((entry for entry in entries if not ours(entry)), None):
         raise InputError(
-            f"{folder} already holds other files (such as {others[0]!r}), so {what} was not "
+            f"{folder} already holds other files (such as {other.name!r}), so {what} was not "
             "written there. Choose a new or empty folder."
         )
+    return entries
+
+
+def claim_folder(
+    folder: Path,
+    what: str,
+    ours: Callable[[Path], bool] = lambda entry: False,
+    *,
+    record: str | None = None,
+    mark: str | None = None,
+) -> None:
+    """Create `folder` for `what`, if `check_folder` allows it.
+
+    A folder that holds the file `record`, which the caller writes, is ours whatever else is in it.
+    `mark` is the same for a caller with no such file: an empty one, which is written here.
+    """
+    if any(name and (folder / name).exists() for name in (record, mark)):
+        return
+    check_folder(folder, what, ours)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        if mark:
+            (folder / mark).touch()
 
 
 def claim_marked_folder(folder: Path, mark: str, what: str) -> None:
-    """`claim_folder`, once: the empty file `mark` tells a later call that the folder is its own."""
-    if not (folder / mark).exists():
-        claim_folder(folder, what)
-        with writing(folder):
-            (folder / mark).touch()
+    claim_folder(folder, what, mark=mark)
 
 
 @contextmanager
