@@ -7,8 +7,6 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from hookline._arguments import check_choice, length_of
 from hookline._files import PathLike, as_path
 from hookline.collection.batches import MASK_KEY, BatchReader
@@ -19,6 +17,7 @@ from hookline.collection.resume import Task
 from hookline.collection.runner import Runner, weights_fingerprint
 from hookline.errors import InputError
 from hookline.hooks import expand_sites
+from hookline.hooks.paths import ModelLike, as_module
 from hookline.parallel import choose_device, get_global_communicator, unwrap
 from hookline.store.codecs import DTypeLike, storage_dtype
 from hookline.store.manifest import Provenance
@@ -26,7 +25,7 @@ from hookline.store.trees import digest
 
 
 def collect(
-    module: nn.Module,
+    module: ModelLike,
     paths: str | Sequence[str],
     dataloader: Iterable[Any],
     save_path: PathLike | None = None,
@@ -52,6 +51,7 @@ def collect(
     Values keep their dtype unless `dtype` is given. The same call again resumes an unfinished
     store. `format="pt"` writes pytorch_probing's folder of chunks in place of a store.
     """
+    module = as_module(module)
     sites = expand_sites(module, paths)
     flags = {"target": save_target, "prediction": save_prediction, "input": save_input}
     layout = Layout(rows, pool, keep_first, max_norm, tuple(part for part in flags if flags[part]))

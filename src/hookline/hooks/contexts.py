@@ -21,7 +21,7 @@ from hookline.hooks.handles import (
     remove_new_on_failure,
 )
 from hookline.hooks.modules import HookedModule, as_td_module
-from hookline.hooks.paths import merge_paths
+from hookline.hooks.paths import ModelLike, as_module, merge_paths
 
 InKeys = list[Key] | dict[Key, str] | None
 
@@ -188,13 +188,15 @@ class HookingContextFactory:
 
     def prepare(
         self,
-        module: nn.Module,
+        module: ModelLike,
         in_keys: InKeys = None,
         out_keys: list[Key] | None = None,
         *,
         return_context: bool = True,
     ) -> Any:
         """A context to enter, or else the live `HookedModule`, which `restore()` ends."""
+        # tdhook also takes a plain function here.
+        module = module if callable(module) else as_module(module)
         if isinstance(module, TensorDictModuleBase):
             _check_keys("in_keys", in_keys, module.in_keys)
             _check_keys("out_keys", out_keys, module.out_keys)

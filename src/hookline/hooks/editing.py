@@ -5,18 +5,19 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from hookline.errors import InputError, StateError
 from hookline.hooks import values
 from hookline.hooks.passes import Pass, Share, SiteHooks
+from hookline.hooks.paths import ModelLike
 from hookline.hooks.sites import Site, expand_sites
 
 Edits = Mapping[str, Callable[[Tensor], Tensor]]
 
 
 class Editor(SiteHooks):
-    def __init__(self, model: nn.Module, edits: Edits) -> None:
+    def __init__(self, model: ModelLike, edits: Edits) -> None:
         if not isinstance(edits, Mapping) or not all(map(callable, edits.values())):
             raise InputError("Edits map each site to a function, as in {'h.2': lambda x: 2 * x}.")
         super().__init__(model, list(edits))
@@ -57,12 +58,10 @@ class Editor(SiteHooks):
 
 
 @contextmanager
-def edit(model: nn.Module, edits: Edits) -> Iterator[None]:
+def edit(model: ModelLike, edits: Edits) -> Iterator[None]:
     """Within the block, the model continues from `function(tensor)` at each site of `edits`.
 
     The tuple, dict or `ModelOutput` around the tensor keeps its type and its other elements.
     """
-    editor = Editor(model, edits)
-    with editor.prepare(model):
+    with Editor(model, edits).hooked():
         yield
-    editor.check_reached()

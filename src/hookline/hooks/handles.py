@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from hookline.errors import InputError
-from hookline.hooks.paths import named_submodules, resolve_submodule_path
+from hookline.hooks.paths import ModelLike, as_module, named_submodules, resolve_submodule_path
 from hookline.parallel import unwrap
 
 HookDirection = Literal["fwd", "fwd_kwargs", "fwd_pre", "fwd_pre_kwargs", "bwd", "bwd_pre"]
@@ -162,7 +162,7 @@ class MultiHookManager:
 
     def register_hook(
         self,
-        module: nn.Module,
+        module: ModelLike,
         hook_factory: Callable[[str], Callable],
         *,
         direction: HookDirection = "fwd",
@@ -170,7 +170,7 @@ class MultiHookManager:
         relative_path: str | None = None,
     ) -> MultiHookHandle:
         """Put `hook_factory(path)` on each match under `relative_path`."""
-        root = resolve_submodule_path(module, relative_path or "")
+        root = resolve_submodule_path(as_module(module), relative_path or "")
         matches: dict[nn.Module, str] = {}
         # Paths are tried without the wrappers' names, and then as `named_modules` spells them.
         for name, child in (*named_submodules(root).items(), *root.named_modules()):

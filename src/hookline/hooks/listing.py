@@ -10,7 +10,7 @@ from hookline.hooks import values
 from hookline.hooks.eager import eager
 from hookline.hooks.handles import all_or_none, register_hook_to_module
 from hookline.hooks.modes import evaluating
-from hookline.hooks.paths import named_submodules
+from hookline.hooks.paths import ModelLike, as_module, named_submodules
 from hookline.hooks.sites import is_callable
 from hookline.parallel import unwrap
 
@@ -22,8 +22,9 @@ class SiteInfo(NamedTuple):
     calls: int  # in one pass
 
 
-def list_sites(model: nn.Module, /, *args: Any, **kwargs: Any) -> list[SiteInfo]:
+def list_sites(model: ModelLike, /, *args: Any, **kwargs: Any) -> list[SiteInfo]:
     """Every hookable path, from one call of the model in eval mode and without gradients."""
+    model = as_module(model)
     found = {
         path: module
         for path, module in named_submodules(model).items()

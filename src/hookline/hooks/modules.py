@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partialmethod
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 from tensordict import TensorDict
@@ -21,8 +21,20 @@ from hookline.hooks.paths import resolve_submodule_path
 from hookline.hooks.runs import HookedModuleRun
 from hookline.parallel import unwrap
 
-if TYPE_CHECKING:
-    from hookline.hooks.contexts import HookingContext
+
+class OwningContext(Protocol):
+    """What a `HookedModule` needs of the `HookingContext` that made it."""
+
+    _in_context: bool
+    _managed_by_context_manager: bool
+
+    def __exit__(self, *exception: object) -> None: ...
+
+    def disable_hooks(self) -> AbstractContextManager[None]: ...
+
+    def disable(self) -> AbstractContextManager[nn.Module]: ...
+
+    def _adopt(self, handle: RemovableHandle) -> None: ...
 
 
 def as_td_module(module: Callable, in_keys: Any, out_keys: Any, **options: Any) -> TensorDictModule:
@@ -44,7 +56,7 @@ class HookedModule(TensorDictModuleWrapper):
     def __init__(
         self,
         td_module: TensorDictModuleBase,
-        hooking_context: "HookingContext | None" = None,
+        hooking_context: OwningContext | None = None,
         relative_path: str = "td_module",
     ) -> None:
         super().__init__(td_module)
@@ -60,13 +72,13 @@ class HookedModule(TensorDictModuleWrapper):
         in_keys: list[Key] | dict[Key, str],
         out_keys: list[Key],
         *,
-        hooking_context: "HookingContext | None" = None,
+        hooking_context: OwningContext | None = None,
         **kwargs: Any,
     ) -> Self:
         return cls(as_td_module(module, in_keys, out_keys, **kwargs), hooking_context)
 
     @property
-    def hooking_context(self) -> "HookingContext | None":
+    def hooking_context(self) -> OwningContext | None:
         return self._hooking_context
 
     @property
@@ -171,7 +183,7 @@ class HookedModule(TensorDictModuleWrapper):
             )
         context.__exit__(None, None, None)
 
-    def _context(self) -> "HookingContext":
+    def _context(self) -> OwningContext:
         if self._hooking_context is None:
             raise StateError("No hooking context provided to this module. Use factory.prepare().")
         return self._hooking_context

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 from hookline.errors import InputError, StateError
-from hookline.hooks.contexts import HookingContextFactory
+from hookline.hooks.eager import eager
 from hookline.hooks.gradients import GradientTaps, write_back
 from hookline.hooks.handles import (
     MethodHook,
@@ -22,8 +23,7 @@ from hookline.hooks.handles import (
     all_or_none,
     register_hook_to_module,
 )
-from hookline.hooks.modules import HookedModule
-from hookline.hooks.paths import wrapper_chain
+from hookline.hooks.paths import ModelLike, as_module, wrapper_chain
 from hookline.hooks.sites import Site, find_sites
 
 
@@ -54,12 +54,12 @@ class Pass:
         return shares is not None and any(share.total == len(shares) for share in shares)
 
 
-class SiteHooks(HookingContextFactory):
+class SiteHooks:
     """Hooks the sites of one model and hands each chosen call to `_visit`."""
 
-    def __init__(self, model: nn.Module, patterns: Any) -> None:
-        super().__init__()
-        self.model, self.sites = model, find_sites(model, patterns)
+    def __init__(self, model: ModelLike, patterns: Any) -> None:
+        self.model, self.sites = as_module(model), find_sites(model, patterns)
+        self._handles: MultiHookHandle | None = None
         self.latest: Pass | None = None
         self.reached: set[str] = set()
         self._open: dict[int, Pass] = {}  # by thread
@@ -72,12 +72,35 @@ class SiteHooks(HookingContextFactory):
         """A model copied inside the block copies its hooks, and nothing would ever remove those."""
         return {"_live": False, "_open": {}, "latest": None}
 
+    @property
+    def is_hooked(self) -> bool:
+        return self._handles is not None
+
+    def hook(self) -> None:
+        self._handles = all_or_none(self._register())
+
+    def unhook(self) -> None:
+        handles, self._handles = self._handles, None
+        if handles is not None:
+            handles.remove()
+
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        """Hook the model for a block. If it ends well, check that every site was reached."""
+        with eager():
+            try:
+                self.hook()
+                yield
+            finally:
+                self.unhook()
+        self._check_reached()
+
     def remove(self) -> None:
         self._taps.remove()
         while self._open:
             self._open.popitem()[1].frame = None
 
-    def check_reached(self) -> None:
+    def _check_reached(self) -> None:
         """Once the model has run, refuse to let a site go by that never did anything."""
         for site in self.sites:
             if self._ran and site.name not in self.reached:
@@ -122,9 +145,6 @@ class SiteHooks(HookingContextFactory):
 
     def _finished(self, current: Pass) -> None:
         """The model returned."""
-
-    def _hook_module(self, module: HookedModule) -> MultiHookHandle:
-        return all_or_none(self._register())
 
     def _register(self) -> Iterator[Removable]:
         yield self

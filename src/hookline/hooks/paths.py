@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from torch import nn
 
@@ -16,6 +16,16 @@ class Name(str):
 
 
 Step = Name | str | int | slice
+
+
+class HoldsModule(Protocol):
+    """What `load_model` returns, as far as hooks need to know."""
+
+    @property
+    def module(self) -> Any: ...
+
+
+ModelLike = nn.Module | HoldsModule
 
 _NUMBER = r"\s*(?:[-+]?[0-9]{1,18}\s*)?"
 _STEP = re.compile(
@@ -61,6 +71,17 @@ def _syntax_problem(rest: str) -> str:
 
 def _invalid(path: str, problem: str) -> InputError:
     return InputError(f"Invalid submodule path {path!r}: {problem}")
+
+
+def as_module(model: ModelLike) -> nn.Module:
+    """`model` if it is a module, or else the module in it, as in what `load_model` returns."""
+    module = model if isinstance(model, nn.Module) else getattr(model, "module", None)
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"The model must be a torch.nn.Module or what load_model returns, not "
+            f"{type(model).__name__}."
+        )
+    return module
 
 
 def resolve_submodule_path(root: Any, path: str) -> Any:

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from hookline.errors import HooklineWarning, InputError
-from hookline.hooks.contexts import HookingContext
 from hookline.hooks.eager import eager
 from hookline.hooks.passes import Pass
+from hookline.hooks.paths import ModelLike, as_module
 from hookline.hooks.recording import Recorder
 from hookline.hooks.sites import expand_sites
 
@@ -43,22 +43,22 @@ class Interceptor(nn.Module):
 
     _module: nn.Module
     _recorder: _LatestOutputs
-    _context: HookingContext
 
     def __init__(
-        self, module: nn.Module, intercept_paths: Iterable[str], detach: bool = True
+        self, module: ModelLike, intercept_paths: Iterable[str], detach: bool = True
     ) -> None:
         super().__init__()
+        module = as_module(module)
         recorder = _LatestOutputs(module, intercept_paths, detach)
         self.add_module("_module", module)
-        context = recorder.prepare(module, return_context=False).hooking_context
-        vars(self).update(_recorder=recorder, _context=context, training=module.training)
+        recorder.hook()
+        vars(self).update(_recorder=recorder, training=module.training)
         self.register_state_dict_post_hook(_drop_prefix)
         self.register_load_state_dict_pre_hook(_add_prefix)
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._context._in_context:
+        if not self._recorder.is_hooked:
             message = "Model was reduced. Not intercepting results: call the model itself."
             warnings.warn(message, HooklineWarning, stacklevel=2)
         with eager():
@@ -67,14 +67,14 @@ class Interceptor(nn.Module):
     @property
     def outputs(self) -> dict[str, Any] | None:
         """Path -> output, with tuples as lists; None where the latest call skipped the path."""
-        return self._intercepted() if self._context._in_context else None
+        return self._intercepted() if self._recorder.is_hooked else None
 
     def interceptor_clear(self) -> None:
         self._recorder.latest = None
 
     def reduce(self) -> nn.Module:
         """Take the hooks off and return the model."""
-        self._context.__exit__(None, None, None)
+        self._recorder.unhook()
         self.interceptor_clear()
         return self._module
 
@@ -129,7 +129,7 @@ class Prober(Interceptor):
 
     def __init__(
         self,
-        module: nn.Module,
+        module: ModelLike,
         probes: Mapping[str, nn.Module | None],
         return_in_forward: bool = True,
     ) -> None:
@@ -151,7 +151,7 @@ class Prober(Interceptor):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.probes_clear()
         result = super().forward(*args, **kwargs)
-        if self._context._in_context:
+        if self._recorder.is_hooked:
             self._probe_outputs = self._run_probes()
         return (result, self._probe_outputs) if self._return_in_forward else result
 

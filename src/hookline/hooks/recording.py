@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from hookline.errors import InputError, NotFoundError, StateError
 from hookline.hooks import values
 from hookline.hooks.callbacks import EarlyStoppingException
 from hookline.hooks.handles import MethodHook, Removable
 from hookline.hooks.passes import WHOLE, Pass, Share, SiteHooks
+from hookline.hooks.paths import ModelLike
 from hookline.hooks.sites import Site
 
 # A pass is cut only when no recorder, ours or another context's, is still waiting in it.
@@ -27,7 +28,7 @@ class _Cut(EarlyStoppingException):
 
 class Recorder(SiteHooks):
     def __init__(
-        self, model: nn.Module, patterns: Any, *, stop: bool = False, whole: bool = False
+        self, model: ModelLike, patterns: Any, *, stop: bool = False, whole: bool = False
     ) -> None:
         super().__init__(model, patterns)
         self._stop, self._whole, self._detach = stop, whole, True
@@ -143,7 +144,7 @@ class Captured(Mapping[str, Tensor]):
 
 @contextmanager
 def capture(
-    model: nn.Module, sites: str | Iterable[str], *, stop: bool = False, whole: bool = False
+    model: ModelLike, sites: str | Iterable[str], *, stop: bool = False, whole: bool = False
 ) -> Iterator[Captured]:
     """Yield a mapping from each site to a detached copy of its value in the latest call of `model`.
 
@@ -154,6 +155,5 @@ def capture(
     recorder = Recorder(model, sites, stop=stop, whole=whole)
     if not recorder.sites:
         raise InputError("There are no sites to capture. Name at least one, such as 'layers.0'.")
-    with recorder.prepare(model):
+    with recorder.hooked():
         yield Captured(recorder)
-    recorder.check_reached()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partialmethod
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 from tensordict import TensorDict
@@ -13,8 +13,17 @@ from hookline.errors import StateError
 from hookline.hooks.callbacks import CacheProxy, EarlyStoppingException, Key
 from hookline.hooks.handles import MultiHookHandle, direction_named
 
-if TYPE_CHECKING:
-    from hookline.hooks.modules import HookedModule
+
+class Hookable(Protocol):
+    """What a run needs of its `HookedModule`."""
+
+    def get(
+        self, cache: TensorDict, module_key: str, cache_key: Key | None
+    ) -> tuple[RemovableHandle, CacheProxy]: ...
+
+    def set(self, module_key: str, value: Any) -> RemovableHandle: ...
+
+    def stop(self, key: str) -> RemovableHandle: ...
 
 
 class HookedModuleRun:
@@ -22,7 +31,7 @@ class HookedModuleRun:
 
     def __init__(
         self,
-        module: "HookedModule",
+        module: Hookable,
         data: TensorDict,
         cache: TensorDict | None = None,
         run_name: str | None = None,

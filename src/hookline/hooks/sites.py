@@ -13,7 +13,15 @@ from torch import nn
 from hookline._arguments import as_list
 from hookline.errors import InputError
 from hookline.hooks import values
-from hookline.hooks.paths import Step, named_submodules, parse_path, resolve_submodule_path, suggest
+from hookline.hooks.paths import (
+    ModelLike,
+    Step,
+    as_module,
+    named_submodules,
+    parse_path,
+    resolve_submodule_path,
+    suggest,
+)
 from hookline.parallel import unwrap
 
 _SITE = re.compile(
@@ -91,14 +99,13 @@ class Site:
         return [n for n, p in found.items() if p.kind <= p.POSITIONAL_OR_KEYWORD], list(found)
 
 
-def expand_sites(model: nn.Module, patterns: str | Iterable[str]) -> list[str]:
+def expand_sites(model: ModelLike, patterns: str | Iterable[str]) -> list[str]:
     """The sites that `patterns` name, checked against `model`, with globs expanded, once each."""
     return [site.name for site in find_sites(model, patterns)]
 
 
-def find_sites(model: nn.Module, patterns: str | Iterable[str]) -> list[Site]:
-    if not isinstance(model, nn.Module):
-        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+def find_sites(model: ModelLike, patterns: str | Iterable[str]) -> list[Site]:
+    model = as_module(model)
     known = named_submodules(model)
     sites = {site.name: site for one in as_list(patterns) for site in _expand(model, known, one)}
     return list(sites.values())
