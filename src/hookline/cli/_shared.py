@@ -26,6 +26,10 @@ TextColumn = Annotated[
     str | None, typer.Option(help="The data's column of text. [default: the obvious one]")
 ]
 Dtype = Annotated[str, typer.Option(help="Store activations as fp16, bf16, fp32 or int8.")]
+ModelDtype = Annotated[
+    str | None,
+    typer.Option(help="Run the model in fp16, bf16 or fp32. [default: its own; fp32 on a CPU]"),
+]
 Seed = Annotated[int, typer.Option(min=0, help="Seed of everything random.")]
 
 

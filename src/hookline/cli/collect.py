@@ -13,6 +13,7 @@ from hookline.cli._shared import (
     Dtype,
     Json,
     Model,
+    ModelDtype,
     TextColumn,
     print_json,
     print_text,
@@ -61,6 +62,7 @@ def collect(
     revision: Annotated[str | None, typer.Option(help="The model's branch or commit.")] = None,
     device: Device = None,
     as_json: Json = False,
+    model_dtype: ModelDtype = None,
 ) -> None:
     """Write a model's activations to a store, or resume or repair one."""
     path = hl.collect_from(
@@ -81,6 +83,7 @@ def collect(
         label_column=label_column,
         revision=revision,
         device=device,
+        model_dtype=model_dtype,
     )
     facts = hl.describe(path)
     if as_json:

@@ -41,20 +41,21 @@ def collect_from(
     label_column: str | None = None,
     revision: str | None = None,
     device: str | None = None,
+    model_dtype: DTypeLike = None,
 ) -> str:
     """Write or resume the store `out`, with a row per token or patch, and return its path.
 
-    `model` is a hub name or a folder. `data` is files, folders, globs or a hub data set; without
-    it, the prose that ships inside Python. `sites` defaults to a middle block, and `tokens` to all
-    that the data has. `pool` ("mean", "first" or "last") makes one row of each sequence.
+    `model` is a hub name, a folder or what `load_model` returns. `data` is files, folders, globs
+    or a hub data set; without it, the prose that ships inside Python. `sites` defaults to a middle
+    block, and `tokens` to all that the data has. `pool` ("mean", "first" or "last") makes one row
+    of each sequence. Rows are stored in `dtype`, and the model runs in `model_dtype`.
     """
     encoding = storage_dtype(dtype)
     layout = Layout("tokens", pool, max_norm=max_norm)
     # A mean must spare the attention sink, but the token at either end is often the one wanted.
     at_an_end = pool in ("first", "last")
     with get_global_communicator().agree():
-        if not isinstance(model, models.LoadedModel):
-            model = models.load_model(model, device=device, revision=revision)
+        model = models.as_loaded(model, device=device, revision=revision, dtype=model_dtype)
         if model.kind == "text":
             _refuse_inside(as_path(out), data)
         names = expand_sites(model.module, sites or model.default_site())

@@ -10,9 +10,9 @@ from hookline.data import prose
 from hookline.data.documents import is_hub_name, read_documents
 from hookline.data.files import absolute
 from hookline.data.records import Columns
+from hookline.data.source import Source
 from hookline.data.text import TextSource, choose_framing
 from hookline.errors import InputError
-from hookline.models.batch import Source
 from hookline.models.loaded import LoadedModel
 
 # A CPU is fastest while a block's activations stay in its caches; a GPU needs more to keep busy.

@@ -1,8 +1,7 @@
-"""What a source of data gives to collection. Importing this needs only PyTorch."""
+"""`Batch`: the arguments of one call of a model, and what is known of its samples."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -25,45 +24,3 @@ class Batch:
     """(B,) int64: each sequence's number in the data, in reading order."""
     targets: Tensor | None = None
     """(B, ...): each sample's label."""
-
-
-class Source(Protocol):
-    """Data that has been surveyed: the same batches every time, and any one of them on its own."""
-
-    @property
-    def rows(self) -> int:
-        """The exact number of kept positions (of images, for a model without positions)."""
-
-    @property
-    def samples(self) -> int:
-        """The number of sequences or images."""
-
-    @property
-    def description(self) -> str:
-        """What the data is, for people."""
-
-    @property
-    def options(self) -> Mapping[str, Any]:
-        """Every choice that shapes the batches, as JSON."""
-
-    @property
-    def fingerprint(self) -> str:
-        """A hash of the tokens or images, and of their labels."""
-
-    @property
-    def labels(self) -> list[str] | None:
-        """The names of the ids in `Batch.targets`, where labels are not numbers."""
-
-    @property
-    def items(self) -> list[str] | None:
-        """The image file of each document."""
-
-    @property
-    def exhausted(self) -> bool:
-        """Whether the data ran out before the number of tokens that was asked for."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, number: int) -> Batch: ...
-
-    def __iter__(self) -> Iterator[Batch]: ...

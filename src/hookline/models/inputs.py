@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,35 @@ from torch import Tensor, nn
 from hookline.models.batch import Batch
 from hookline.models.hub import quiet
 
-if TYPE_CHECKING:
-    from hookline.models.loaded import LoadedModel
+Kind = Literal["text", "images", "audio"]
 
 
-def max_context(model: "LoadedModel") -> int | None:
+class Pretrained(Protocol):
+    """What it takes to prepare a model's inputs and run it. `LoadedModel` has all of it."""
+
+    @property
+    def module(self) -> Any: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def kind(self) -> Kind: ...
+
+    @property
+    def causal(self) -> bool: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def tokenizer(self) -> Any: ...
+
+    @property
+    def processor(self) -> Any: ...
+
+
+def max_context(model: Pretrained) -> int | None:
     """The longest sequence that a text model takes, if it states one."""
     limit = getattr(model.module.config.get_text_config(), "max_position_embeddings", None)
     if limit is None or limit <= 0:
@@ -26,7 +50,7 @@ def max_context(model: "LoadedModel") -> int | None:
     return limit if padding is None else limit - padding - 1
 
 
-def example(model: "LoadedModel") -> Batch:
+def example(model: Pretrained) -> Batch:
     """A batch of one small input, on the CPU like every batch."""
     if model.kind == "text":
         return pad(model, [torch.tensor(model.tokenizer.encode("A small example."))])
@@ -41,7 +65,7 @@ def example(model: "LoadedModel") -> Batch:
     return Batch(kwargs=arguments(model, main), documents=torch.zeros(1, dtype=torch.int64))
 
 
-def arguments(model: "LoadedModel", main: Tensor, mask: Tensor | None = None) -> dict[str, Any]:
+def arguments(model: Pretrained, main: Tensor, mask: Tensor | None = None) -> dict[str, Any]:
     """The keywords of a forward pass on `main`: token ids, pixels or sound."""
     config = model.module.config
     main = main.to(model.module.dtype) if main.is_floating_point() else main
@@ -56,11 +80,11 @@ def arguments(model: "LoadedModel", main: Tensor, mask: Tensor | None = None) ->
     return keywords
 
 
-def _parameters(model: "LoadedModel") -> set[str]:
+def _parameters(model: Pretrained) -> set[str]:
     return set(inspect.signature(model.module.forward).parameters)
 
 
-def pad(model: "LoadedModel", sequences: Sequence[Tensor]) -> Batch:
+def pad(model: Pretrained, sequences: Sequence[Tensor]) -> Batch:
     """Sequences of ids as one batch, padded on the right: see its `tokens` and `mask`."""
     filler = model.tokenizer.pad_token_id
     if filler is None or filler >= vocabulary(model):
@@ -71,19 +95,19 @@ def pad(model: "LoadedModel", sequences: Sequence[Tensor]) -> Batch:
     return Batch(kwargs=arguments(model, ids, mask), documents=numbers, mask=mask, tokens=ids)
 
 
-def vocabulary(model: "LoadedModel") -> int:
+def vocabulary(model: Pretrained) -> int:
     """How many token ids the model has embeddings for."""
     return len(model.module.get_input_embeddings().weight)
 
 
 @torch.no_grad()
-def run(model: "LoadedModel", batch: Batch) -> Any:
+def run(model: Pretrained, batch: Batch) -> Any:
     """The model's output for `batch`, without gradients."""
     with quiet():
         return model.module(**on_device(model, batch))
 
 
-def on_device(model: "LoadedModel", batch: Batch) -> dict[str, Any]:
+def on_device(model: Pretrained, batch: Batch) -> dict[str, Any]:
     return {
         name: value.to(model.device) if isinstance(value, Tensor) else value
         for name, value in batch.kwargs.items()

@@ -1,7 +1,6 @@
 """What only a causal language model has: logits, an unembedding, and text that it writes."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +9,10 @@ from hookline._arguments import whole_number
 from hookline.errors import InputError
 from hookline.models.batch import Batch
 from hookline.models.hub import quiet
-from hookline.models.inputs import arguments, example, max_context, run
-
-if TYPE_CHECKING:
-    from hookline.models.loaded import LoadedModel
+from hookline.models.inputs import Pretrained, arguments, example, max_context, run
 
 
-def logits(model: "LoadedModel", ids: Tensor, mask: Tensor) -> Tensor:
+def logits(model: Pretrained, ids: Tensor, mask: Tensor) -> Tensor:
     """(B, T, vocabulary) on the model's device, for `ids` and `mask` of shape (B, T)."""
     _need_causal(model, "Predicting tokens")
     numbers = torch.arange(len(ids))
@@ -24,7 +20,7 @@ def logits(model: "LoadedModel", ids: Tensor, mask: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def unembedding(model: "LoadedModel") -> Tensor | None:
+def unembedding(model: Pretrained) -> Tensor | None:
     """(vocabulary, width) float32 on the CPU: what a direction adds to each logit.
 
     The final norm's gain and centring are folded in; its division by the input's size is not.
@@ -47,7 +43,7 @@ def unembedding(model: "LoadedModel") -> Tensor | None:
     return weight.sub_(weight.mean(1, keepdim=True)) if centres else weight
 
 
-def _final_norm(model: "LoadedModel") -> tuple[nn.Module, int] | None:
+def _final_norm(model: Pretrained) -> tuple[nn.Module, int] | None:
     """The last normalisation that runs, and its width."""
     ran: list[tuple[nn.Module, int]] = []
     handles = [
@@ -64,7 +60,7 @@ def _final_norm(model: "LoadedModel") -> tuple[nn.Module, int] | None:
 
 
 def generate(
-    model: "LoadedModel", prompt: str, max_new_tokens: int, temperature: float, seed: int
+    model: Pretrained, prompt: str, max_new_tokens: int, temperature: float, seed: int
 ) -> str:
     _need_causal(model, "Generating text")
     if max_new_tokens < 1 or not 0 <= temperature < math.inf:
@@ -90,7 +86,7 @@ def generate(
     return model.tokenizer.decode(written[0], skip_special_tokens=True)[len(before) :]
 
 
-def _prompt_ids(model: "LoadedModel", prompt: str, room: int) -> list[int]:
+def _prompt_ids(model: Pretrained, prompt: str, room: int) -> list[int]:
     ids = model.tokenizer.encode(prompt, verbose=False) or [model.tokenizer.bos_token_id]
     if ids == [None]:
         raise InputError(f"The prompt is empty, and {model.name} has no start token. Give one.")
@@ -102,7 +98,7 @@ def _prompt_ids(model: "LoadedModel", prompt: str, room: int) -> list[int]:
     return ids
 
 
-def _need_causal(model: "LoadedModel", purpose: str) -> None:
+def _need_causal(model: Pretrained, purpose: str) -> None:
     if not model.causal:
         raise InputError(
             f"{purpose} needs a causal language model, such as distilbert/distilgpt2, "

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,8 +11,7 @@ from hookline.errors import InputError
 from hookline.hooks import SiteInfo, list_sites
 from hookline.models import inputs, language
 from hookline.models.hub import Checkpoint, quiet, tokenizer_of
-
-Kind = Literal["text", "images", "audio"]
+from hookline.models.inputs import Kind
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -8,8 +8,10 @@ import torch
 from hookline._files import PathLike
 from hookline.errors import InputError
 from hookline.models.hub import Checkpoint, locate
-from hookline.models.loaded import Kind, LoadedModel
+from hookline.models.inputs import Kind
+from hookline.models.loaded import LoadedModel
 from hookline.parallel import choose_device
+from hookline.store.codecs import DTypeLike, dtype_name
 
 _KINDS: dict[str, Kind] = {
     "input_ids": "text",
@@ -26,7 +28,7 @@ def load_model(
     *,
     device: str | torch.device | None = None,
     revision: str | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: DTypeLike = None,
 ) -> LoadedModel:
     """Load a Hugging Face model by its hub name or folder.
 
@@ -34,6 +36,9 @@ def load_model(
     revision is a hash of its config and weights: passing one checks that they have not changed.
     """
     place = choose_device(device)
+    if dtype is None:
+        dtype = torch.float32 if place.type == "cpu" else "auto"
+    weights_dtype = _running_dtype(dtype) or "auto"
     checkpoint = locate(name_or_folder, revision)
     found = checkpoint.revision()
     if checkpoint.commit is None and revision not in (None, found):
@@ -48,7 +53,7 @@ def load_model(
     module, report = checkpoint.load(
         "AutoModelForCausalLM" if causal else "AutoModel",
         "weights",
-        dtype=dtype or (torch.float32 if place.type == "cpu" else "auto"),
+        dtype=weights_dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # We report them below, by name.
     )
@@ -57,6 +62,33 @@ def load_model(
         raise _unusable(checkpoint, repr(module.main_input_name))
     kind = _KINDS[module.main_input_name]
     return LoadedModel(module.to(place).eval(), checkpoint, found, kind, causal)
+
+
+def as_loaded(
+    model: PathLike | LoadedModel,
+    *,
+    device: str | torch.device | None = None,
+    revision: str | None = None,
+    dtype: DTypeLike = None,
+) -> LoadedModel:
+    """Load a model by name. One that is loaded already stays as it is, and on its device."""
+    if not isinstance(model, LoadedModel):
+        return load_model(model, device=device, revision=revision, dtype=dtype)
+    if _running_dtype(dtype) not in (None, model.module.dtype):
+        raise InputError(
+            f"{model.name} is already loaded in {dtype_name(model.module.dtype)}, not {dtype}. "
+            "Give the dtype to load_model, or pass the model's name."
+        )
+    return model
+
+
+def _running_dtype(dtype: DTypeLike) -> torch.dtype | None:
+    """None leaves the choice to the checkpoint, as "auto" does in transformers."""
+    if dtype is None or dtype == "auto":
+        return None
+    if dtype_name(dtype) not in ("float16", "bfloat16", "float32", "float64"):
+        raise InputError(f"Cannot run a model in {dtype}. Choose fp16, bf16 or fp32.")
+    return getattr(torch, dtype_name(dtype))
 
 
 def _is_causal(config: Any) -> bool:
