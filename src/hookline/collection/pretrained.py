@@ -15,7 +15,7 @@ from hookline.collection.runner import Runner, weights_fingerprint
 from hookline.data import open_data
 from hookline.errors import InputError
 from hookline.hooks import expand_sites
-from hookline.models import inputs
+from hookline.models import cpu, inputs
 from hookline.parallel import get_global_communicator
 from hookline.store.codecs import DTypeLike, storage_dtype
 from hookline.store.manifest import MANIFEST, Provenance, read_manifest
@@ -104,7 +104,8 @@ def collect_from(
         labels=lambda: source.labels,
         items=source.items,
     )
-    fill_store(as_path(out), job)
+    with cpu.tuned(model.module):
+        fill_store(as_path(out), job)
     return str(out)
 
 
