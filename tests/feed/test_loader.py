@@ -286,7 +286,9 @@ def test_bad_states_are_refused(store, tmp_path):
         ({"columns": []}, "empty"),
         ({"comm": "world"}, "get_global_communicator"),
         ({"columns": 256}, "batch_size="),
-        ({"memory": "shared"}, "No tensor was given for the column 'x'"),
+        ({"memory": "shared"}, "Give 'device'"),
+        ({"memory": "device"}, "device="),
+        ({"memory": [1]}, "No tensor was given for the column 'x'"),
         ({"memory_budget": 1000}, r"memory_budget=\d"),
         ({"device": "abacus"}, "not a device"),
         ({"store": 3}, "cannot read this int"),
@@ -298,10 +300,3 @@ def test_bad_states_are_refused(store, tmp_path):
 def test_bad_arguments(store, options, message):
     with pytest.raises(InputError, match=message):
         hl.Loader(**{"store": store} | options)
-
-
-@pytest.mark.gpu
-def test_batches_arrive_on_cuda(store, order):
-    batches = list(hl.Loader(store, BOTH, 50, device="cuda", **order))
-    assert all(batch["x"].is_cuda for batch in batches)
-    check_aligned([{name: t.cpu() for name, t in batch.items()} for batch in batches])

@@ -13,11 +13,19 @@ from hookline._arguments import check_choice, optional_whole_number, whole_numbe
 from hookline._console import format_bytes
 from hookline.errors import HooklineWarning, InputError, StateError
 from hookline.feed import budget, reading
+from hookline.feed.delivery import (
+    BatchColumns,
+    Delivery,
+    DeviceDelivery,
+    HostDelivery,
+    KeptRows,
+    bytes_to_keep,
+)
 from hookline.feed.order import BlockedOrder, Strategy
 from hookline.feed.schedule import LastBatchPolicy, Schedule
 from hookline.feed.state import NextPass, State, check_alike, read_state
 from hookline.feed.table import Data, Names, Resident, Table
-from hookline.parallel import Communicator, check_communicator, choose_device
+from hookline.parallel import Communicator, check_communicator, choose_device, explain_out_of_memory
 
 
 @dataclass
@@ -39,6 +47,7 @@ class Loader(IterableDataset[Any]):
             only site.
         batch_size: Rows per step on each rank.
         dtype: Applies to floating columns; a value that would overflow it is an error.
+        device: Where the batches arrive. Rows travel to a GPU as stored, and are decoded there.
         last_batch_policy: "partial", "fill" (wrap round to the epoch's first rows) or "drop".
         global_batch_size: Rows per step over all ranks, in place of `batch_size`. The global
             batches and the state are then the same at any number of ranks.
@@ -48,7 +57,8 @@ class Loader(IterableDataset[Any]):
             rows and then a window of them. "auto" goes by size.
         memory_budget: Bytes that this loader may hold; rows beyond it get the blocked order.
         memory: The column's rows already in memory, from `Column.to_whole_memory`, or a dict of
-            name to those. They are read from there and decoded as the store would.
+            name to those. They are read from there and decoded as the store would. Or
+            "device", to keep the chosen rows in the memory of `device`: see `keep_on_device`.
         comm: Gives `rank` and `world_size`, and lets "auto" go by the smallest machine's memory.
             With it, all ranks must build the loader together.
     """
@@ -70,7 +80,7 @@ class Loader(IterableDataset[Any]):
         subset: Any = None,
         order: Literal["auto", "exact", "blocked"] = "auto",
         memory_budget: int | None = None,
-        memory: Resident | Mapping[str, Resident] | None = None,
+        memory: Resident | Mapping[str, Resident] | Literal["device"] | None = None,
         comm: Communicator | None = None,
     ) -> None:
         if comm is not None:
@@ -93,7 +103,15 @@ class Loader(IterableDataset[Any]):
         self._seed = whole_number("seed", seed, least=None)
         self._budget = optional_whole_number("memory_budget", memory_budget)
         self._device = None if device is None else choose_device(device)
-        self._table = Table(store, columns, subset, dtype, memory)
+        if isinstance(memory, str) and memory != "device":
+            raise InputError(
+                f"memory is {memory!r}. Give 'device', or rows from Column.to_whole_memory."
+            )
+        keep = isinstance(memory, str)
+        loaded = None if isinstance(memory, str) else memory
+        self._table = Table(store, columns, subset, dtype, loaded)
+        self._delivery = _delivery(self._table, self._device)
+        self._kept: KeptRows | None = None
         self._schedule = Schedule(
             len(self._table.rows), batch, rank, world_size, LastBatchPolicy(last_batch_policy)
         )
@@ -109,7 +127,9 @@ class Loader(IterableDataset[Any]):
         together = comm or Communicator.alone()
         check_alike(together.all_gather_object(self._state()))
         with together.agree():
-            if self._budget is None:
+            if keep:
+                self.keep_on_device()
+            elif self._budget is None:
                 budget.check_window_fits(self._table, self._strategy, self._schedule)
 
     @property
@@ -130,6 +150,22 @@ class Loader(IterableDataset[Any]):
     def epoch(self) -> int:
         """The epoch under way, or the next one once a loop has run to its end."""
         return self._upcoming()[0] if self._workers_moved_on() else self._progress.epoch
+
+    @property
+    def device_bytes(self) -> int:
+        """The device memory that `keep_on_device` takes: the chosen rows, as they are stored."""
+        return bytes_to_keep(self._table)
+
+    def keep_on_device(self) -> None:
+        """Load the chosen rows into the device's memory, and take later epochs' batches from there.
+
+        The order, the state and the batches stay the same. Each rank holds all the chosen rows.
+        """
+        if self._device is None:
+            raise InputError("The Loader has no device to keep its rows on. Give it device=.")
+        if self._kept is None:
+            with explain_out_of_memory("loading rows", "Leave out memory='device'."):
+                self._kept = KeptRows(self._table, self._device)
 
     def __len__(self) -> int:
         """Batches in a whole epoch; the same on every rank."""
@@ -166,7 +202,7 @@ class Loader(IterableDataset[Any]):
             )
         strategy = Strategy(saved.order, saved.block_rows, saved.window_steps)
         needed = budget.memory_needed(self._table, strategy, self._schedule)
-        if self._budget is not None and needed > self._budget:
+        if self._kept is None and self._budget is not None and needed > self._budget:
             warnings.warn(
                 f"The saved {saved.order} order is kept, and it needs {format_bytes(needed)}: "
                 f"more than the memory budget of {format_bytes(self._budget)}.",
@@ -216,7 +252,8 @@ class Loader(IterableDataset[Any]):
     def _hand_out(
         self, steps: range, progress: _Progress, in_worker: bool
     ) -> Generator[Any, None, None]:
-        if in_worker and (self._table.is_collective or self._uses_pinned_memory):
+        on_cuda = self._device is not None and self._device.type == "cuda"
+        if in_worker and (self._table.is_collective or on_cuda):
             raise StateError(
                 "DataLoader workers can use neither a distributed tensor nor CUDA. "
                 "Use num_workers=0, or iterate over the Loader itself."
@@ -224,31 +261,21 @@ class Loader(IterableDataset[Any]):
         if steps:
             with closing(self._read(progress.epoch, steps)) as batches:
                 for batch in batches:
-                    delivered = self._deliver(batch)
                     progress.step += 1
-                    yield delivered
+                    yield batch if self._table.as_dict else next(iter(batch.values()))
         progress.epoch, progress.step = progress.epoch + 1, 0
 
-    def _deliver(self, batch: reading.BatchColumns) -> Any:
-        if self._device is not None:
-            # In the consumer's thread, so that the copy is queued on its own CUDA stream.
-            queued = self._uses_pinned_memory
-            batch = {name: t.to(self._device, non_blocking=queued) for name, t in batch.items()}
-        return batch if self._table.as_dict else next(iter(batch.values()))
-
-    def _read(self, epoch: int, steps: range) -> Generator[reading.BatchColumns, None, None]:
-        table, schedule = self._table, self._schedule
+    def _read(self, epoch: int, steps: range) -> Generator[BatchColumns, None, None]:
+        table, schedule, delivery = self._table, self._schedule, self._delivery
         order = self._strategy.order_of(schedule.rows, schedule.batch, self._seed, epoch)
+        if (kept := self._kept) is not None:
+            return (kept.batch(positions) for positions in schedule.batches(steps, order))
         if isinstance(order, BlockedOrder) and not table.is_resident:
-            return reading.by_windows(table, schedule, order, steps, self._pin)
-        return reading.by_rows(table, schedule, order, steps, self._pin, self.order == "exact")
+            return reading.by_windows(table, schedule, order, steps, delivery)
+        return reading.by_rows(table, schedule, order, steps, delivery, self.order == "exact")
 
-    @property
-    def _uses_pinned_memory(self) -> bool:
-        return self._device is not None and self._device.type == "cuda"
 
-    def _pin(self, batch: reading.BatchColumns) -> reading.BatchColumns:
-        if not self._uses_pinned_memory:
-            return batch
-        with torch.cuda.device(self._device):  # else this thread would open a context on GPU 0
-            return {name: t.pin_memory() if t.is_cpu else t for name, t in batch.items()}
+def _delivery(table: Table, device: torch.device | None) -> Delivery:
+    if device is not None and device.type == "cuda":
+        return DeviceDelivery(table, device)
+    return HostDelivery(table, device)

@@ -1,20 +1,19 @@
 """The two ways of turning an order into batches: row by row, and window by window."""
 
-from collections.abc import Callable, Generator
+import operator
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import torch
 
+from hookline.feed.delivery import BatchColumns, Delivery
 from hookline.feed.order import BlockedOrder, Order, Window
 from hookline.feed.permutation import Indices
 from hookline.feed.schedule import Schedule
 from hookline.feed.table import Table
 from hookline.feed.threads import batch_threads, map_ahead, thread_pool
-
-BatchColumns = dict[str, torch.Tensor]
-Finish = Callable[[BatchColumns], BatchColumns]
 
 _DISK_THREADS = 4  # each announces a task's blocks at once, so a few keep the disk's queue full
 _TASK_BYTES = 4 << 20
@@ -22,22 +21,20 @@ _TASK_ROWS = 16_384
 
 
 def by_rows(
-    table: Table, schedule: Schedule, order: Order, steps: range, finish: Finish, mapped: bool
+    table: Table, schedule: Schedule, order: Order, steps: range, delivery: Delivery, mapped: bool
 ) -> Generator[BatchColumns, None, None]:
-    def build(rows: Indices) -> BatchColumns:
-        return finish({name: c.gather(rows, mapped) for name, c in table.columns.items()})
-
     batches = schedule.batches(steps, lambda places: table.rows.take(order(places)))
+    jobs = (delivery.gather(rows, mapped) for rows in batches)
     if table.is_collective:
         # From another thread, a gather's messages would race the consumer's own collectives.
-        yield from map(build, batches)
+        yield from map(delivery.deliver, map(operator.call, jobs))
     else:
         with thread_pool(batch_threads()) as pool:
-            yield from map_ahead(pool, build, batches)
+            yield from map(delivery.deliver, map_ahead(pool, operator.call, jobs))
 
 
 def by_windows(
-    table: Table, schedule: Schedule, order: BlockedOrder, steps: range, finish: Finish
+    table: Table, schedule: Schedule, order: BlockedOrder, steps: range, delivery: Delivery
 ) -> Generator[BatchColumns, None, None]:
     """Hand out one window's batches while the next window is read."""
     buffers = [_WindowBuffer(table, schedule, order) for _ in range(2)]
@@ -47,16 +44,14 @@ def by_windows(
         if schedule.full_steps in steps:
             # The short last batch is split among the ranks differently, so it is read by itself.
             rows = table.rows.take(order(schedule.last_places()))
-            last = {
-                name: disk.submit(c.gather, rows, mapped=False) for name, c in table.stored.items()
-            }
+            last = disk.submit(delivery.gather(rows, mapped=False))
         while buffers[0].window is not None:
             current, following = buffers
             following.load(next(windows, None), disk)
-            yield from current.batches(steps.start, finish, pool)
+            yield from current.batches(steps.start, delivery, pool)
             buffers.reverse()
         if schedule.full_steps in steps:
-            yield finish({name: future.result() for name, future in last.items()})
+            yield delivery.deliver(last.result())
 
 
 class _WindowBuffer:
@@ -104,7 +99,7 @@ class _WindowBuffer:
             column.read_into(rows, torch.from_numpy(self._raw[name][start:stop]), mapped=False)
 
     def batches(
-        self, start: int, finish: Finish, pool: ThreadPoolExecutor
+        self, start: int, delivery: Delivery, pool: ThreadPoolExecutor
     ) -> Generator[BatchColumns, None, None]:
         window, size = self.window, self._order.block_rows
         assert window is not None
@@ -115,14 +110,12 @@ class _WindowBuffer:
             )
             return self._shelves[blocks - self._first_block] * size + offsets
 
-        def build(held: Indices) -> BatchColumns:
-            rows = partial(self._rows, held)
-            raw = {name: torch.from_numpy(array) for name, array in self._raw.items()}
-            return finish(
-                {name: c.pick(raw[name], held, rows) for name, c in self._columns.items()}
-            )
-
         for read in self._reads:
             read.result()
+        raw = {name: torch.from_numpy(array) for name, array in self._raw.items()}
         steps = range(max(start, window.steps.start), window.steps.stop)
-        yield from map_ahead(pool, build, self._schedule.full_batches(steps, find))
+        jobs = (
+            delivery.pick(raw, held, partial(self._rows, held))
+            for held in self._schedule.full_batches(steps, find)
+        )
+        yield from map(delivery.deliver, map_ahead(pool, operator.call, jobs))

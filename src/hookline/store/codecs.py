@@ -95,14 +95,14 @@ class Encoded(NamedTuple):
 
 
 class Codec:
-    """Encodes and decodes one column."""
+    """Encodes and decodes one column. With `device`, it decodes there without a copy."""
 
-    def __init__(self, spec: ColumnSpec) -> None:
+    def __init__(self, spec: ColumnSpec, device: torch.device | None = None) -> None:
         self.spec = spec
         self.dtype: torch.dtype = torch.float32 if spec.calibration else getattr(torch, spec.dtype)
         if spec.calibration:
-            self._centre = torch.tensor(spec.calibration.centre, dtype=torch.float32)
-            self._spread = torch.tensor(spec.calibration.spread, dtype=torch.float32)
+            self._centre = torch.tensor(spec.calibration.centre, dtype=torch.float32, device=device)
+            self._spread = torch.tensor(spec.calibration.spread, dtype=torch.float32, device=device)
 
     def decode(self, raw: torch.Tensor) -> torch.Tensor:
         """(n, row_bytes) bytes as (n, ...) rows: a view, unless the column is quantised."""

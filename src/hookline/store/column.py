@@ -116,6 +116,11 @@ class Column:
         )
 
 
+def codec_on(column: Column, device: torch.device) -> Codec:
+    """Decodes the column's bytes on `device`, where `Column.decode` would wait for a copy."""
+    return Codec(column._codec.spec, device)
+
+
 def gather_raw(
     column: Column, indices: Indices, out: torch.Tensor | None = None, *, mapped: bool = True
 ) -> torch.Tensor:
