@@ -4,6 +4,7 @@ import copy
 import errno
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -121,3 +122,10 @@ def test_a_forked_worker_is_refused_rather_than_left_to_hang(comm, monkeypatch):
     monkeypatch.setattr(os, "getpid", lambda: -1)
     with pytest.raises(StateError, match="num_workers=0"):
         comm.barrier()
+
+
+def test_long_work_by_one_rank_does_not_time_the_others_out(comm, monkeypatch):
+    comm.barrier()
+    monkeypatch.setenv("HOOKLINE_TIMEOUT", "2")
+    hasty = create_group_communicator()
+    assert hasty.on_first_rank(lambda: time.sleep(4) or f"from {comm.get_rank()}") == "from 0"

@@ -55,8 +55,9 @@ def test_broadcast_from_any_rank(comm):
     assert comm.broadcast_object({"from": comm.get_rank()}, src=last) == {"from": last}
 
 
-def test_an_error_on_one_rank_is_raised_on_all(comm, tmp_path):
-    with pytest.raises(FileNotFoundError, match="nowhere"), comm.agree():
+@pytest.mark.parametrize("patient", [False, True])
+def test_an_error_on_one_rank_is_raised_on_all(comm, tmp_path, patient):
+    with pytest.raises(FileNotFoundError, match="nowhere"), comm.agree(patient=patient):
         (tmp_path / "nowhere" if is_last(comm) else tmp_path).stat()
 
 

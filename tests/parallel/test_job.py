@@ -80,6 +80,20 @@ def test_a_frozen_rank_is_given_up_after_the_timeout():
         assert succeeds(survivor)
 
 
+def wait_patiently_for_rank_one(rank, fate):
+    os.environ["HOOKLINE_TIMEOUT"] = "3"
+    init(rank, 2, rank, 2)
+    comm = get_global_communicator()
+    with pytest.raises(StateError, match="lost contact"), comm.agree(patient=True):
+        os.kill(os.getpid(), fate if rank == 1 else 0)
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_patience_ends_with_a_dead_or_frozen_rank(fate):
+    with two_ranks(wait_patiently_for_rank_one, fate) as (survivor, _):
+        assert succeeds(survivor)
+
+
 def adopt(rank):
     dist.init_process_group("gloo", rank=rank, world_size=2)
     comm = get_global_communicator()

@@ -52,7 +52,7 @@ def fill_store(root: Path, job: Job) -> None:
     leads = comm.get_rank() == 0
     comm.check_same((job.provenance, job.batches), "models, data or options")
     with ExitStack() as lock, job.runner.hooked():
-        with comm.agree():
+        with comm.agree(patient=True):
             found = inspect_folder(root, job.provenance, lock) if leads else Found()
         found = comm.broadcast_object(found)
         with comm.agree():
@@ -63,16 +63,16 @@ def fill_store(root: Path, job: Job) -> None:
             return
         comm.check_same([task.digest for task in first], "batches (do not shard the loader)")
         tasks = chain(first, tasks)
-        with comm.agree():
+        with comm.agree(patient=True):
             manifest, head = _begin(root, job, found, tasks) if leads else (None, [])
         manifest, taken = comm.broadcast_object((manifest, len(head)))
         assert manifest is not None
         job.layout.shapes = {column.name: column.shape for column in manifest.columns}
-        with comm.agree(), _stopping_others(root, comm):
+        with comm.agree(patient=True), _stopping_others(root, comm):
             rest = (task for task in tasks if task.number >= taken)
             seen = _write_share(root, job, comm, manifest, head, rest)
         comm.check_same(seen, "batches (do not shard the loader)")
-        with comm.agree():
+        with comm.agree(patient=True):
             if leads:
                 draft.finish(root, labels=job.labels(), items=job.items)
 

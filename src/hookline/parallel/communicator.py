@@ -3,9 +3,10 @@
 import os
 import pickle
 import socket
+import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -23,6 +24,7 @@ MEMORY_LOCATIONS = ("cpu", "cuda")
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 # The back end's refusal of these would look like a lost rank, and end the job.
 _NOT_REDUCED = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
+_SECONDS_BETWEEN_HEARTBEATS = 0.5
 
 
 class Communicator:
@@ -171,18 +173,54 @@ class Communicator:
                 )
 
     @contextmanager
-    def agree(self) -> Iterator[None]:
+    def agree(self, *, patient: bool = False) -> Iterator[None]:
         """Raise on every rank if the block raises on any. It ends with a barrier.
 
         Keep collective calls out of the block: a rank that has failed would never make them.
+        With `patient`, the block may take one rank any time longer than the others. The timeout
+        then only catches a rank whose whole process has stopped answering.
         """
         try:
-            yield
+            with self._heartbeats() if patient and self._size > 1 else nullcontext():
+                yield
         except Exception as error:
             if self._failure is None:
                 self._raise_first(error)
             raise
         self._raise_first(None)
+
+    def on_first_rank(self, work: Callable[[], Item]) -> Item:
+        """Run `work` on rank 0, for however long it takes. Its result or error reaches all."""
+        with self.agree(patient=True):
+            result = [work()] if self._rank == 0 else []
+        return self.broadcast_object(result)[0]
+
+    @contextmanager
+    def _heartbeats(self) -> Iterator[None]:
+        """Keep the ranks in touch, from a thread, until all have left the block."""
+        left, interrupted = threading.Event(), threading.Event()
+        busy = self._staged(torch.ones(1))  # Here, since a new thread's GPU would be number 0.
+
+        def beat() -> None:
+            with suppress(StateError):  # The next collective call raises it again.
+                while not interrupted.is_set():
+                    working = not left.wait(_SECONDS_BETWEEN_HEARTBEATS)
+                    if not self.all_reduce(torch.full_like(busy, working), "max").item():
+                        return
+
+        thread = threading.Thread(target=beat, name="hookline-heartbeats")
+        thread.start()
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            interrupted.set()
+            raise
+        finally:
+            left.set()
+            try:
+                thread.join()
+            finally:
+                interrupted.set()
 
     def _raise_first(self, mine: Exception | None) -> None:
         """Raise the error of the lowest rank that has one, unless that is this rank."""
