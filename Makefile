@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+LOWEST ?= .venv-lowest
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench lowest
 
 demo: .venv/.base
 	$(BIN)/hookline run --out demo
@@ -19,6 +20,10 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ONLY)
 
+# The tests on the oldest release of every dependency. That PyTorch is a CUDA build of several GB.
+lowest: $(LOWEST)/.installed
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -q $(or $(ONLY),-n 2 --dist loadfile)
+
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
@@ -27,4 +32,12 @@ bench: .venv/.bench
 .venv/.dev .venv/.bench: .venv/.%: .venv/.base
 	$(INSTALL) --editable '.[$*]'
 	$(INSTALL) --no-deps pytorch-probing==0.1.1
+	$(INSTALL) --no-deps 'triton; sys_platform == "linux"'
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([^,"]*\).*/\1==\2/p' $< > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt --editable '.[dev]'
+	$(LOWEST)/bin/python -m pip install --quiet --no-deps pytorch-probing==0.1.1
 	touch $@
