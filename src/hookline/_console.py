@@ -1,6 +1,5 @@
 """Notes and progress on stderr: from rank 0 only, and only where someone is watching."""
 
-import os
 import re
 import sys
 import time
@@ -38,7 +37,10 @@ def first_few(items: Iterable[object], most: int, show: Callable[[object], str] 
 
 
 def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    """Whether this process is alone, or is rank 0 of the communicator's process group."""
+    # Importing PyTorch takes seconds, and a process that has not done so has joined no job.
+    dist = sys.modules.get("torch.distributed")
+    return not (dist and dist.is_available() and dist.is_initialized() and dist.get_rank())
 
 
 @contextmanager

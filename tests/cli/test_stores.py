@@ -63,3 +63,12 @@ def test_a_mistake_gets_one_message(model, tmp_path, monkeypatch, cli, option, v
     code, out, err = cli("collect", *(word for pair in options.items() for word in pair))
     assert (code, out, err.count("Error:")) == (1, "", 1)
     assert message in err
+
+
+def test_a_stray_rank_in_the_environment_changes_nothing(tmp_path, monkeypatch, cli):
+    monkeypatch.setenv("RANK", "3")
+    store = write(tmp_path / "store", torch.ones(4, 2)).path
+    converted = cli("convert", store, "--out", tmp_path / "half", "--dtype", "fp16")
+    assert "disk space" in converted.err
+    assert json.loads(cli("info", tmp_path / "half", "--json").out)["rows"] == 4
+    assert "is not a store" in cli("info", tmp_path / "nothing").err

@@ -3,7 +3,8 @@
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import typer
@@ -12,6 +13,20 @@ from hookline._console import is_first_rank, printable, say, verbose
 from hookline.cli import collect, convert, evaluate, info, probe, report, run, sites, steer, train
 from hookline.errors import HooklineError, HooklineWarning
 
+
+def _in_job(command: Callable[..., None]) -> Callable[..., None]:
+    """Under torchrun, join the other ranks first, so that only rank 0 prints and writes results."""
+
+    @wraps(command)
+    def joined(**arguments: Any) -> None:
+        from hookline.parallel import get_global_communicator
+
+        get_global_communicator()
+        command(**arguments)
+
+    return joined
+
+
 app = typer.Typer(
     help="Collect a model's activations, and train and explain sparse autoencoders and probes.",
     add_completion=False,
@@ -19,17 +34,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("run")(run.run)
+app.command("run")(_in_job(run.run))
 app.command("sites")(sites.sites)
-app.command("collect")(collect.collect)
+app.command("collect")(_in_job(collect.collect))
 app.command("info")(info.info)
 app.command("verify")(info.verify)
-app.command("train")(train.train)
-app.command("eval")(evaluate.evaluate)
-app.command("report")(report.report)
-app.command("probe")(probe.probe)
-app.command("steer")(steer.steer)
-app.command("convert")(convert.convert)
+app.command("train")(_in_job(train.train))
+app.command("eval")(_in_job(evaluate.evaluate))
+app.command("report")(_in_job(report.report))
+app.command("probe")(_in_job(probe.probe))
+app.command("steer")(_in_job(steer.steer))
+app.command("convert")(_in_job(convert.convert))
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
