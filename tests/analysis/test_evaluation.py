@@ -149,7 +149,7 @@ def test_a_comparison_replaces_only_a_comparison(tmp_path):
         ("second", 0)
     ]
     table.write_text("[1, 2]")
-    with pytest.raises(InputError, match="left as it is"):
+    with pytest.raises(InputError, match="other files"):
         hl.compare_saes({"third": tmp_path / "sae"}, store, out=tmp_path)
     assert table.read_text() == "[1, 2]"
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from hookline._files import PathLike, as_path, write_atomically, writing
+from hookline._files import PathLike, as_path, claim_folder, write_atomically
 from hookline.analysis.evaluation import Evaluation, evaluate
 from hookline.coders import SparseAutoencoder
 from hookline.coders.applying import as_sae
@@ -33,7 +33,7 @@ def compare_saes(
     store, loaded = as_store(store), {name: as_sae(sae) for name, sae in saes.items()}
     folder = None if out is None else as_path(out)
     if folder is not None:
-        _claim(folder)
+        claim_folder(folder, "the comparison of SAEs", _may_stay)
     results = {name: evaluate(sae, store, loss_tokens=0) for name, sae in loaded.items()}
     if folder is not None:
         table = [summary(name, loaded[name], result) for name, result in results.items()]
@@ -42,18 +42,14 @@ def compare_saes(
     return results
 
 
-def _claim(folder: Path) -> None:
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+def _may_stay(entry: Path) -> bool:
+    """Other files may share the folder, but our two names must be from an earlier comparison."""
+    if entry.name not in (TABLE, PLOT):
+        return True
     with suppress(OSError, ValueError, LookupError, TypeError):
-        if all(figure in json.loads((folder / TABLE).read_bytes())[0] for figure in _FIGURES):
-            return
-    for path in (folder / TABLE, folder / PLOT):
-        if path.exists():
-            raise InputError(
-                f"{path} exists and is not from a comparison of SAEs, so it was left as it is. "
-                "Move it, or choose another folder."
-            )
+        first_line = json.loads(entry.with_name(TABLE).read_bytes())[0]
+        return all(figure in first_line for figure in _FIGURES)
+    return False
 
 
 def summary(name: str, sae: SparseAutoencoder, result: Evaluation | None) -> dict[str, object]:

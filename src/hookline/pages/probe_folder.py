@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from hookline._files import TEMPORARY_SUFFIX, PathLike, as_path, write_atomically
+from hookline._files import PathLike, as_path, check_folder, write_atomically
 from hookline.errors import InputError
 from hookline.pages.probe_plot import plot_probes
 from hookline.probes import Probe
@@ -16,17 +16,9 @@ PLOT = "probes.svg"
 def check_probe_folder(folder: PathLike, *, overwrite: bool = False) -> None:
     """Refuse a folder that `save_probes` may not write to, before any time is spent on probes."""
     path = as_path(folder)
-    if path.exists() and not path.is_dir():
-        raise InputError(f"{path} is a file, and probes need a folder. Choose another path.")
-    entries = [
-        entry for entry in sorted(path.glob("*")) if not entry.name.endswith(TEMPORARY_SUFFIX)
-    ]
-    probes = [entry for entry in entries if (entry / CONFIG).exists()]
-    if others := [entry for entry in entries if entry not in probes and entry.name != PLOT]:
-        raise InputError(
-            f"{path} already holds other files (such as {others[0].name!r}). Choose a new or "
-            "empty folder for the probes."
-        )
+    entries = check_folder(
+        path, "the set of probes", lambda entry: entry.name == PLOT or (entry / CONFIG).exists()
+    )
     if entries and not overwrite:
         raise InputError(
             f"{path} already holds probes. Choose a new folder, or replace those of the same "

@@ -20,8 +20,8 @@ def convert_store(source: Store | PathLike, out: PathLike, dtype: DTypeLike = No
     store, root, encoding = as_store(source), as_path(out), storage_dtype(dtype)
     manifest = _plan(store, encoding)
     # An interrupted run of this same conversion is the one thing that may be written over.
-    if not (root / MANIFEST).exists() or read_manifest(root) != manifest:
-        claim_folder(root, "the converted store")
+    interrupted = (root / MANIFEST).exists() and read_manifest(root) == manifest
+    claim_folder(root, "the converted store", lambda entry: interrupted)
     store.verify()
     with draft.hold(root):
         draft.require_space(root, len(store) * sum(c.row_bytes for c in manifest.columns))

@@ -37,9 +37,8 @@ _NOTICEABLE_FVU = 1e-3
 @contextmanager
 def hold(root: Path) -> Iterator[Manifest | None]:
     """Be the only writer of `root`, a store or an empty folder. Yields the store's manifest."""
-    if not (root / MANIFEST).exists():
-        claim_folder(root, "a store")
-    else:
+    claim_folder(root, "a store", record=MANIFEST)
+    if (root / MANIFEST).exists():
         # Before the lock file is made: it may be some other program's manifest.
         read_manifest(root)
     with locked(root):

@@ -4,10 +4,12 @@ import filecmp
 import os
 import re
 import shutil
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pydantic
 import safetensors.torch
 from torch import Tensor
@@ -96,11 +98,11 @@ def saving(
     a different pair needs `overwrite`.
     """
     present = [name for name in (config, weights) if (folder / name).exists()]
-    # Libraries share a config's name, and SAEs and probes that of their weights. Weights alone are
-    # what a crash left, unless another config describes them.
+    # One name does not show whose folder it is: several libraries call their config cfg.json, and
+    # SAEs and probes both use weights.safetensors. Weights with no JSON file beside them are ours
+    # all the same, left by a crash before the config was moved in.
     ours = weights in present and (config in present or not any(folder.glob("*.json")))
-    if not (ours or owned):
-        claim_folder(folder, what)
+    claim_folder(folder, what, lambda entry: ours or owned)
     with _draft(folder) as draft:
         yield draft
         changed = [n for n in present if not filecmp.cmp(draft / n, folder / n, shallow=False)]
@@ -121,8 +123,13 @@ def saving(
 
 @contextmanager
 def _draft(folder: Path) -> Iterator[Path]:
-    # Under torchrun every rank may save the same weights at once.
-    draft = folder / f"draft-{os.environ.get('RANK', '0')}{TEMPORARY_SUFFIX}"
+    # Several processes may save the same weights at once, so each has a draft folder of its own.
+    prefix = f"draft-{socket.gethostname()}-"
+    for earlier in folder.glob(f"{prefix}*{TEMPORARY_SUFFIX}"):
+        process = earlier.name.removeprefix(prefix).removesuffix(TEMPORARY_SUFFIX)
+        if process.isdecimal() and not psutil.pid_exists(int(process)):
+            shutil.rmtree(earlier, ignore_errors=True)
+    draft = folder / f"{prefix}{os.getpid()}{TEMPORARY_SUFFIX}"
     try:
         with writing(folder):
             draft.mkdir(parents=True, exist_ok=True)
