@@ -1,7 +1,28 @@
-"""What several layers do to any tensor: view its bytes, and see what a conversion lost."""
+"""What several layers do with tensors: load them, view their bytes, and check a conversion."""
+
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from hookline.errors import InputError
+
+
+def pickles_are_safe() -> bool:
+    """Before PyTorch 2.10, a crafted file could run code even under `weights_only=True`."""
+    return tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 10)
+
+
+def load_pickled(path: Path, *, mmap: bool = False) -> Any:
+    """What `torch.save` wrote, on the CPU, if it is only tensors in plain containers."""
+    if not pickles_are_safe():
+        raise InputError(
+            f"{path} was not opened: it is a pickle, which PyTorch {torch.__version__} cannot load "
+            "safely. Upgrade to PyTorch 2.10 or later, or run `hookline convert` on a machine "
+            "that has it."
+        )
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

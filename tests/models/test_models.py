@@ -6,6 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import hookline as hl
 from hookline.data import open_data
 from hookline.errors import InputError
 from hookline.models import inputs, language, load_model, load_tokenizer
@@ -154,3 +155,36 @@ def test_the_sites_command(cli, gpt2, dinov2, tmp_path):
     code, _, err = cli("sites", tmp_path / "absent")
     assert code == 1
     assert "not found" in err
+
+
+def test_every_call_that_hooks_takes_a_loaded_model(gpt2, tmp_path):
+    ids, site = torch.tensor([[1, 2, 3]]), "transformer.h.0"
+    with hl.edit(gpt2, {site: torch.zeros_like}), hl.capture(gpt2, site) as seen:
+        gpt2.module(ids)
+    assert seen[site].shape == (1, 3, tiny.WIDTH)
+    assert not seen[site].any()
+    assert site in [found.path for found in hl.list_sites(gpt2, ids)]
+    assert len(hl.open_store(hl.collect(gpt2, site, [ids], tmp_path))) == 1
+    with hl.Prober(gpt2, {site: None}) as prober:
+        assert list(prober(ids)[1]) == [site]
+    with hl.HookingContextFactory().prepare(gpt2) as hooked:
+        assert hooked.td_module.module is gpt2.module
+    with pytest.raises(InputError, match="what load_model returns, not str"):
+        hl.list_sites(gpt2.name)
+
+
+def test_pickles_are_refused_where_pytorch_cannot_load_them_safely(gpt2, tmp_path, monkeypatch):
+    rows = torch.ones(2, 3)
+    chunks = hl.collect(torch.nn.Sequential(torch.nn.ReLU()), "0", [rows], tmp_path, format="pt")
+    gpt2.module.config.save_pretrained(tmp_path / "model")
+    torch.save(gpt2.module.state_dict(), pickled := tmp_path / "model/pytorch_model.bin")
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("The file was opened."))
+    for load, path in [
+        (hl.open_store, chunks),
+        (hl.SparseAutoencoder.load, pickled),
+        (load_model, pickled.parent),
+    ]:
+        with pytest.raises(InputError, match=r"PyTorch 2\.10 or later"):
+            load(path)
+    assert load_model(gpt2.name).causal

@@ -18,7 +18,7 @@ from hookline.collection.runner import Runner, weights_fingerprint
 from hookline.errors import InputError
 from hookline.hooks import expand_sites
 from hookline.hooks.paths import ModelLike, as_module
-from hookline.parallel import choose_device, get_global_communicator, unwrap
+from hookline.parallel import choose_device, explain_out_of_memory, get_global_communicator, unwrap
 from hookline.store.codecs import DTypeLike, storage_dtype
 from hookline.store.manifest import Provenance
 from hookline.store.trees import digest
@@ -75,8 +75,12 @@ def collect(
         module, mask_key=mask_key, positions=layout.has_positions, targets=save_target
     )
     name, batches = type(unwrap(module)).__name__, length_of(dataloader)
+    explained = explain_out_of_memory(
+        "collecting", "Lower the loader's batch_size, and collect into a new folder."
+    )
     if format == "pt":
-        fill_pt_folder(root, runner, map(reader.read, dataloader), layout.extras, batches)
+        with explained:
+            fill_pt_folder(root, runner, map(reader.read, dataloader), layout.extras, batches)
     else:
         options = {"sites": sites, "dtype": encoding, "mask_key": mask_key, **layout.options}
         job = Job(
@@ -88,7 +92,8 @@ def collect(
             batches=batches,
             labels=lambda: list(layout.labels) or None,
         )
-        fill_store(root, job)
+        with explained:
+            fill_store(root, job)
     return os.path.join(save_path or ".", dataset_name)  # noqa: PTH118 (Path would drop a "./")
 
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from hookline import models
 from hookline._console import say
 from hookline._files import PathLike, as_path
@@ -16,8 +18,8 @@ from hookline.data import open_data
 from hookline.errors import InputError
 from hookline.hooks import expand_sites
 from hookline.models import cpu, inputs
-from hookline.parallel import get_global_communicator
-from hookline.store.codecs import DTypeLike, storage_dtype
+from hookline.parallel import explain_out_of_memory, get_global_communicator
+from hookline.store.codecs import DTypeLike, dtype_name, storage_dtype
 from hookline.store.manifest import MANIFEST, Provenance, read_manifest
 from hookline.store.trees import digest
 
@@ -58,6 +60,7 @@ def collect_from(
         model = models.as_loaded(model, device=device, revision=revision, dtype=model_dtype)
         if model.kind == "text":
             _refuse_inside(as_path(out), data)
+        earlier = _stored_provenance(as_path(out))
         names = expand_sites(model.module, sites or model.default_site())
         source = open_data(
             model,
@@ -65,7 +68,8 @@ def collect_from(
             tokens=tokens,
             context=context,
             batch_size=batch_size,
-            batch_tokens=batch_tokens or _stored_batch_tokens(as_path(out)),
+            # The default depends on the device, and a store must resume on any.
+            batch_tokens=batch_tokens or earlier.options.get("batch_tokens"),
             text_column=text_column,
             label_column=label_column,
             keep_first=keep_first or at_an_end,
@@ -80,15 +84,18 @@ def collect_from(
         rows="tokens" if first.mask is not None else "patches",
         extras=() if first.targets is None else ("target",),
     )
+    options = {"sites": names, "dtype": encoding, **layout.options, **source.options}
+    if model_dtype is not None:
+        options["model_dtype"] = dtype_name(model_dtype)
     provenance = Provenance(
         model=model.name,
         revision=model.revision,
-        weights=weights_fingerprint(model.module),
+        weights=_weights(model.module, earlier.weights),
         kind=model.kind,
         causal=model.causal,
         data=source.description,
         data_fingerprint=source.fingerprint,
-        options={"sites": names, "dtype": encoding, **layout.options, **source.options},
+        options=options,
     )
     job = Job(
         runner=Runner(model.module, names, example=inputs.example(model)),
@@ -104,7 +111,11 @@ def collect_from(
         labels=lambda: source.labels,
         items=source.items,
     )
-    with cpu.tuned(model.module):
+    option = "batch_tokens (--batch-tokens)"
+    if batch_size or model.kind != "text":
+        option = "batch_size (--batch-size)"
+    remedy = f"Collect into a new folder with a lower {option}, or with --model-dtype bf16."
+    with explain_out_of_memory("collecting", remedy), cpu.tuned(model.module):
         fill_store(as_path(out), job)
     return str(out)
 
@@ -122,8 +133,18 @@ def _refuse_inside(out: Path, data: PathLike | Sequence[PathLike] | None) -> Non
             )
 
 
-def _stored_batch_tokens(root: Path) -> int | None:
-    """The default depends on the device, and a store must resume on any."""
-    if not (root / MANIFEST).exists():
-        return None
-    return read_manifest(root).provenance.options.get("batch_tokens")
+def _stored_provenance(root: Path) -> Provenance:
+    return read_manifest(root).provenance if (root / MANIFEST).exists() else Provenance()
+
+
+def _weights(module: torch.nn.Module, stored: str | None) -> str:
+    """A hash of the weights that is the same whether a bf16 checkpoint runs in bf16 or float32.
+
+    Some stores hold a hash that was taken in the dtype that their model ran in. If `stored` is such
+    a hash of these weights, it is returned, so that the store is recognised.
+    """
+    widened = weights_fingerprint(module, torch.float32)
+    if stored is None or stored == widened:
+        return widened
+    others = (weights_fingerprint(module, dtype) for dtype in (None, torch.bfloat16, torch.float16))
+    return stored if stored in others else widened

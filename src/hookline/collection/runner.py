@@ -113,13 +113,16 @@ def _padded_attention() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
-def weights_fingerprint(model: nn.Module) -> str:
-    """A hash of the model's modules, with their settings and weights, whatever wraps it."""
+def weights_fingerprint(model: nn.Module, floats_as: torch.dtype | None = None) -> str:
+    """A hash of the model's modules, with their settings and weights, whatever wraps it.
+
+    Weights are hashed in the dtype `floats_as` where it holds them exactly, and else in their own.
+    """
     parts = [
         (_settings(module), [*module.parameters(recurse=False), *_saved_buffers(module)])
         for module in unwrap(model).modules()
     ]
-    return f"{digest(parts):016x}"
+    return f"{digest(parts, floats_as=floats_as):016x}"
 
 
 def _settings(module: nn.Module) -> str:

@@ -1,5 +1,6 @@
 """Finding a model's files, by hub name or folder, and loading them without noise or remote code."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from hookline._sealed import file_checksum, json_checksum
 from hookline.errors import HooklineError, InputError
 
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_IMAGE_PROCESSORS = "transformers.models.auto.image_processing_auto"
 
 
 @contextmanager
@@ -48,11 +50,12 @@ class Checkpoint:
 
     def load(self, auto_class: str, what: str, **options: Any) -> Any:
         """Call `from_pretrained` of the transformers class that is named."""
-        import transformers
-
+        # Some versions of transformers hide AutoImageProcessor at the top level unless torchvision
+        # is installed, although it works with Pillow alone.
+        home = _IMAGE_PROCESSORS if auto_class == "AutoImageProcessor" else "transformers"
         try:
             with quiet():
-                return getattr(transformers, auto_class).from_pretrained(
+                return getattr(importlib.import_module(home), auto_class).from_pretrained(
                     self.name, revision=self.commit, trust_remote_code=False, **options
                 )
         except (HooklineError, MemoryError):

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from hookline._files import PathLike
+from hookline._tensors import pickles_are_safe
 from hookline.errors import InputError
 from hookline.models.hub import Checkpoint, locate
 from hookline.models.inputs import Kind
 from hookline.models.loaded import LoadedModel
-from hookline.parallel import choose_device
+from hookline.parallel import choose_device, explain_out_of_memory
 from hookline.store.codecs import DTypeLike, dtype_name
 
 _KINDS: dict[str, Kind] = {
@@ -50,18 +51,14 @@ def load_model(
     causal = _is_causal(config)
     if not causal and {"text_config", "vision_config"} <= set(config.sub_configs):
         raise _unusable(checkpoint, "text and images together")
-    module, report = checkpoint.load(
-        "AutoModelForCausalLM" if causal else "AutoModel",
-        "weights",
-        dtype=weights_dtype,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # We report them below, by name.
-    )
+    module, report = _load_weights(checkpoint, causal, weights_dtype)
     _refuse_random_weights(checkpoint, module, report)
     if module.main_input_name not in _KINDS:
         raise _unusable(checkpoint, repr(module.main_input_name))
     kind = _KINDS[module.main_input_name]
-    return LoadedModel(module.to(place).eval(), checkpoint, found, kind, causal)
+    remedy = "Choose model_dtype bf16 (--model-dtype), a smaller model, or the CPU (--device)."
+    with explain_out_of_memory(f"moving {checkpoint.name} to {place}", remedy):
+        return LoadedModel(module.to(place).eval(), checkpoint, found, kind, causal)
 
 
 def as_loaded(
@@ -89,6 +86,26 @@ def _running_dtype(dtype: DTypeLike) -> torch.dtype | None:
     if dtype_name(dtype) not in ("float16", "bfloat16", "float32", "float64"):
         raise InputError(f"Cannot run a model in {dtype}. Choose fp16, bf16 or fp32.")
     return getattr(torch, dtype_name(dtype))
+
+
+def _load_weights(checkpoint: Checkpoint, causal: bool, dtype: torch.dtype | str) -> Any:
+    """The module, and transformers' report of the weights that did not fit it."""
+    try:
+        return checkpoint.load(
+            "AutoModelForCausalLM" if causal else "AutoModel",
+            "weights",
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # The caller refuses them, by name.
+            use_safetensors=None if pickles_are_safe() else True,
+        )
+    except InputError as error:
+        if pickles_are_safe() or "safetensors" not in str(error):
+            raise
+        raise InputError(
+            f"{error} A model that has only pytorch_model.bin needs PyTorch 2.10 or later: earlier "
+            "versions cannot load a pickle safely."
+        ) from error
 
 
 def _is_causal(config: Any) -> bool:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, NonNegativeInt
 
 from hookline._files import atomic_path, write_atomically
 from hookline._sealed import read_json
-from hookline._tensors import as_bytes
+from hookline._tensors import as_bytes, load_pickled
 from hookline.errors import DamagedFileError, InputError
 from hookline.store.codecs import plan_columns
 from hookline.store.manifest import ColumnSpec, Manifest, Provenance, Shard
@@ -76,8 +76,10 @@ class Chunks:
 
     def _load(self, number: int) -> dict[str, Any]:
         try:
-            chunk = torch.load(self.path(number), "cpu", weights_only=True, mmap=True)
+            chunk = load_pickled(self.path(number), mmap=True)
             return {part: map_leaves(chunk[part], _detached) for part in self.parts}
+        except InputError:
+            raise
         except Exception as error:  # A damaged archive fails in many ways.
             raise DamagedFileError(
                 f"Cannot read {self.path(number)} as a chunk of plain tensors "

@@ -74,8 +74,8 @@ def _check_finite(name: str, rows: torch.Tensor) -> None:
         remedy = (
             "Give every sample a label, or leave out those that have none."
             if name.partition(".")[0] == "target"
-            else "Check the model's weights and its inputs; if it runs in half precision, run it "
-            "in float32."
+            else "Check the model's weights and its inputs. If it runs in fp16, it may have "
+            "overflowed: run it in bf16 or fp32 (--model-dtype bf16)."
         )
         raise InputError(
             f"{name!r} holds {'a NaN' if rows.isnan().any() else 'an infinity'}, so the batch was "
@@ -152,11 +152,11 @@ class Codec:
             raw = as_bytes(stored).view(len(rows), -1)
         if stored.is_floating_point() and not _finite(stored):
             _check_finite(self.spec.name, rows)
-            wider = "bf16" if self.dtype == torch.float16 else "a wider dtype"
+            wider = "bf16" if self.dtype == torch.float16 else "fp64"
             raise InputError(
                 f"{self.spec.name!r} holds the value {float(rows.abs().max()):.4g}, which is too "
-                f"large for {self.spec.dtype}, so the batch was not stored. Store it as {wider} "
-                "(--dtype on the command line, dtype= in Python), in a new folder."
+                f"large for {self.spec.dtype}, so the batch was not stored. Store it as {wider}, "
+                f'in a new folder: --dtype {wider}, or dtype="{wider}" in Python.'
             )
         return raw, stored
 

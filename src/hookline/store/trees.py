@@ -32,17 +32,29 @@ def leaves(tree: Any, name: str = "") -> dict[str, Any]:
     return found
 
 
-def digest(tree: Any, seed: int = 0) -> int:
-    """A 64-bit hash of the names, shapes, dtypes and values in `tree`."""
+def digest(tree: Any, seed: int = 0, floats_as: torch.dtype | None = None) -> int:
+    """A 64-bit hash of the names, shapes, dtypes and values in `tree`.
+
+    A floating-point tensor is hashed in the dtype `floats_as`, if that holds its values exactly.
+    """
     hashed = xxhash.xxh3_64(seed=seed)
     for name, leaf in leaves(tree).items():
         if isinstance(leaf, np.ndarray):
             hashed.update(repr((name, leaf.shape, leaf.tolist())).encode())
         elif isinstance(leaf, torch.Tensor) and not torch.nn.parameter.is_lazy(leaf):
-            hashed.update(f"{name} {leaf.dtype} {list(leaf.shape)}".encode())
-            if not leaf.is_meta:
-                hashed.update(as_bytes(leaf.detach().to_dense().cpu()).numpy().data)
+            values = leaf if leaf.is_meta else _recast(leaf.detach().to_dense().cpu(), floats_as)
+            hashed.update(f"{name} {values.dtype} {list(values.shape)}".encode())
+            if not values.is_meta:
+                hashed.update(as_bytes(values).numpy().data)
         # Other objects may print their address, which differs from run to run.
         elif isinstance(leaf, str | bytes | int | float) or is_texts(leaf):
             hashed.update(ascii((name, leaf)).encode())
     return hashed.intdigest()
+
+
+def _recast(values: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    if dtype in (None, values.dtype) or not values.is_floating_point() or values.itemsize < 2:
+        return values
+    cast = values.to(dtype)
+    exact = cast.itemsize > values.itemsize or torch.equal(cast.to(values.dtype), values)
+    return cast if exact else values

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from hookline._tensors import load_pickled
 from hookline.coders.formats import foreign
 from hookline.coders.formats.files import read_tensors
 from hookline.coders.formats.weights import REMEDY, assemble
@@ -44,7 +45,9 @@ def read(path: Path) -> SparseAutoencoder:
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = load_pickled(path)
+    except InputError:
+        raise
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{path} is damaged, or holds Python objects, which could run code when loaded. "
