@@ -185,7 +185,8 @@ def _identities(batch: Batch) -> dict[str, Tensor]:
 
 
 def _norms(rows: Tensor) -> Tensor:
-    return rows.reshape(len(rows), rows.shape[1:].numel()).float().norm(dim=1).cpu()
+    flat = rows.reshape(len(rows), rows.shape[1:].numel())
+    return torch.linalg.vector_norm(flat.float(), dim=1).cpu()
 
 
 def _sequences(batch: Batch) -> dict[int, Tensor]:
