@@ -43,7 +43,7 @@ def read_hub(specification: str) -> Iterator[Record]:
         )
         for number, record in enumerate(records, 1):
             yield f"{specification}, record {number}", record
-    except Exception as error:  # Network, format and naming faults have no class in common.
+    except Exception as error:  # datasets has no one class for all its errors.
         raise InputError(
             f"{specification} is not a file or folder, and streaming it as a hub data set failed: "
             f"{first_line(error)}. Check the path or the name (owner/name[:config[:split]]) and "

@@ -1,4 +1,4 @@
-"""`open_data`: whatever the user names, as batches for their model."""
+"""`open_data`: from the files or data sets that the user names to batches for a model."""
 
 import os
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from hookline.data.text import TextSource, choose_framing
 from hookline.errors import InputError
 from hookline.models.loaded import LoadedModel
 
-# A CPU is fastest while a block's activations stay in its caches; a GPU needs more to keep busy.
+# A CPU is fastest with batches whose activations fit in its caches. A GPU needs larger ones.
 _CPU_BATCH_TOKENS = 512
 _GPU_BATCH_TOKENS = 16_384
 

@@ -22,7 +22,8 @@ _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     rb"BZh[1-9]1AY&SY": bz2.open,
     rb"\xfd7zXZ": lzma.open,
 }
-_MARKS = {  # UTF-32's come first: one starts like UTF-16's.
+# Byte-order marks. UTF-32's are tried first, because its little-endian mark starts with UTF-16's.
+_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -37,8 +38,8 @@ _NOT_TEXT = {
     b"\x89PNG": "an image",
     b"\xff\xd8\xff": "an image",
 }
-# Windows-1252 lacks these bytes, or has signs there that Western text does not put inside a word.
-# Other scripts' code pages give long runs of high bytes.
+# Three signs that a file is not Windows-1252: a byte that this encoding leaves undefined, a symbol
+# between two letters, and a run of high bytes, as Cyrillic and Greek code pages give.
 _NOT_WESTERN = re.compile(
     rb"[\x81\x8d\x8f\x90\x9d]|[a-z][\x82-\x84\x86-\x8c\x8e\x9f\xa3-\xa5\xb3\xb9][a-z]|[\xc0-\xff]{4}"
 )
@@ -54,7 +55,8 @@ def read_chunks(path: Path) -> Iterator[str]:
     line = 1
     for block in chain([first], blocks, [b""]):
         if encoding is None and not block.isascii():
-            # Encodings agree on ASCII, so the choice can wait, and the file is read only once.
+            # The candidate encodings all agree on ASCII. Choosing at the first block that is not
+            # ASCII saves a separate pass over the file.
             block += next(blocks, b"")
             encoding = _guess_encoding(path, block, line)
             decoder = codecs.getincrementaldecoder(encoding)()
@@ -115,7 +117,7 @@ def _evident_encoding(path: Path, start: bytes) -> str | None:
     for mark, encoding in _MARKS.items():
         if start.startswith(mark):
             return encoding
-    # UTF-16 without a mark: in mostly Latin text, every other byte is zero.
+    # UTF-16 without a byte-order mark shows in mostly Latin text: every other byte is zero.
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if max(even, odd) > len(start) / 4 and min(even, odd) < len(start) / 40:
         return "utf-16-le" if odd > even else "utf-16-be"
@@ -131,7 +133,8 @@ def _guess_encoding(path: Path, block: bytes, line: int) -> str:
         return "utf-8"
     line += block.count(b"\n", 0, at)
     if b"\0" in block:
-        return "latin-1"  # It takes any byte, and so leads to the better message about NULs.
+        # Latin-1 decodes any byte, so the caller goes on to its clearer error about NUL bytes.
+        return "latin-1"
     partly_utf8 = not block.decode("utf-8", "ignore").isascii()
     if partly_utf8 or _NOT_WESTERN.search(block):
         raise _undecodable(path, line, "utf-8", block[at])

@@ -1,4 +1,4 @@
-"""The documents in files, folders, globs and hub data sets. A new format is one entry here."""
+"""Reading documents from files, folders, globs and hub data sets, by the file's extension."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -28,7 +28,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(:[^:/]*){0,2}")
 
 
 def read_documents(places: list[str], columns: Columns) -> Iterator[Document]:
-    """Every place is looked up at once, and then read as far as the caller goes."""
+    """The documents of all `places`. Files are found now, but read only as the caller iterates."""
     parts: list[Path | str] = []
     for on_hub, members in groupby(places, key=is_hub_name):
         run = list(members)
@@ -43,7 +43,10 @@ def read_documents(places: list[str], columns: Columns) -> Iterator[Document]:
 
 
 def is_hub_name(place: str) -> bool:
-    """Not where it looks more like a mistyped path: in a folder that is here, or of a file."""
+    """Whether `place` has the form owner/name, and is not more likely a mistyped path.
+
+    It is taken for a path if a folder `owner` exists here, or if it has a data file's extension.
+    """
     match = _HUB_NAME.fullmatch(place)
     return bool(match and not absolute(match[1]).exists() and not _is_readable(Path(place)))
 

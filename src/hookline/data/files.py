@@ -1,4 +1,4 @@
-"""Which files a path, a folder or a glob means."""
+"""Listing the files that a path, a folder or a glob names."""
 
 import glob
 import os
@@ -8,12 +8,12 @@ from pathlib import Path
 
 from hookline.errors import HooklineWarning, InputError
 
-# What systems leave in folders, beside names that start with a dot.
+# Operating systems and Python leave these in folders. They are skipped, as hidden files are.
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 
 
 def absolute(place: str) -> Path:
-    """Links stay as they are: a link's name tells the format, and its folder the label."""
+    """An absolute path with links unresolved: the link's own name gives its format and label."""
     return Path(os.path.abspath(os.path.expanduser(place)))  # noqa: PTH100, PTH111
 
 
@@ -60,7 +60,7 @@ def _matches(place: str) -> list[Path]:
 
 
 def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    if (real := folder.resolve()) in ancestors:  # A link back up would never end.
+    if (real := folder.resolve()) in ancestors:  # A link to a parent would loop for ever.
         return
     try:
         entries = sorted(folder.iterdir())

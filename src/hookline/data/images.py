@@ -22,11 +22,12 @@ from hookline.models.batch import Batch
 from hookline.models.loaded import LoadedModel
 
 _EXTENSION = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|p[bgnp]m|png|tiff?|webp)", re.IGNORECASE)
-_TOKENS_PER_IMAGE = 256  # What an image counts for in a batch, if the model has no patches.
+# If the model has no patches, an image counts as this many tokens towards `batch_tokens`.
+_TOKENS_PER_IMAGE = 256
 
 
 class ImageSource:
-    """See `Source`. An image is checked at the start, and made into pixels only for its batch."""
+    """A `Source` of images. All are checked at the start, and preprocessed batch by batch."""
 
     def __init__(
         self, model: LoadedModel, places: list[str], description: str, options: dict[str, Any]
@@ -49,7 +50,7 @@ class ImageSource:
         limit = options["tokens"]
         self.exhausted = limit is not None and len(files) * self._rows_each < limit
         if limit is not None:
-            # The first files would all be of the first class.
+            # Sample by a hash of the name. In sorted order, the first files are all of one class.
             files.sort(key=lambda file: xxhash.xxh3_64_intdigest(os.fsencode(names[file])))
             files = sorted(files[: math.ceil(limit / self._rows_each)])
         self.items = [str(file) for file in files]
@@ -105,7 +106,8 @@ def _find_patches(model: LoadedModel, file: Path) -> dict[str, Any] | None:
     height, width = (size, size) if isinstance(size, int) else size
     pixels = to_pixels(model.processor, file)[None]
     grid = [pixels.shape[-2] // height, pixels.shape[-1] // width]
-    # Configs count the registers, but do not say whether there are class and distillation tokens.
+    # A config gives the number of register tokens, but not of class and distillation tokens. So
+    # run the model, and count the positions that are not patches.
     states = inputs.run(
         model, Batch(kwargs=inputs.arguments(model, pixels), documents=torch.tensor([0]))
     )[0]
@@ -118,7 +120,10 @@ def _find_patches(model: LoadedModel, file: Path) -> dict[str, Any] | None:
 def _labels(
     root: Path, names: dict[Path, Path], chosen: list[Path]
 ) -> tuple[list[str] | None, Tensor | None]:
-    """From all the images, so that a class has the same id whatever the limit."""
+    """The names of the classes, and the label of each `chosen` image.
+
+    Classes are numbered over all the images, so that their ids do not depend on which are chosen.
+    """
     loose = [file for file, name in names.items() if len(name.parts) == 1]
     if len(loose) == len(names):
         return None, None

@@ -10,13 +10,14 @@ from hookline.data.decoding import read_chunks
 from hookline.data.records import RECORD_LIMIT, Columns, Record, too_large
 from hookline.errors import InputError
 
-# Joined files have byte-order marks in the middle, and old editors end a file with Ctrl-Z.
+# Byte-order marks count as blank, since concatenated files have them in the middle. So does the
+# Ctrl-Z with which old editors end a file.
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")
 _DECODER = json.JSONDecoder()
 
 
 def read_json(path: Path, columns: Columns) -> Iterator[Record]:
-    """Either extension may hold either form: one array of records, or one record after another."""
+    """The records of a JSON array or of JSON Lines, whichever the file holds despite its name."""
     stream = _Stream(path)
     if stream.peek() == "[":
         yield from _array(stream)
@@ -44,7 +45,10 @@ def _array(stream: "_Stream") -> Iterator[Record]:
 
 
 def _unwrap(whole: dict[str, Any], columns: Columns) -> list[Any]:
-    """The records in a file's only object: {"data": [...]}, a table by columns, or itself."""
+    """The records of a file that is one JSON object.
+
+    The object may be a record itself, a table stored by columns, or a wrapper: {"data": [...]}.
+    """
     texts = [value for name, value in whole.items() if columns.names_text(name)]
     if any(isinstance(text, str) for text in texts):
         return [whole]
@@ -63,7 +67,7 @@ def _unwrap(whole: dict[str, Any], columns: Columns) -> list[Any]:
 
 
 class _Stream:
-    """A window on the file's text that knows its line number."""
+    """Parses JSON values from a buffered window of the file's text, and counts lines."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._chunks = path, read_chunks(path)
@@ -107,7 +111,8 @@ class _Stream:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                # Only a fault on the window's last line can be the window's own doing.
+                # An error on the window's last line may only mean that the window ends inside the
+                # record. An error on an earlier line is in the file itself.
                 cut_short = self._text.find("\n", error.pos) < 0
                 line = self._line + self._text.count("\n", self._at, error.pos)
                 if cut_short and len(self._text) - self._at > RECORD_LIMIT:

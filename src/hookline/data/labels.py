@@ -11,7 +11,7 @@ import numpy as np
 from hookline.errors import HooklineWarning, InputError
 
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")
-# A code such as 007, or an id too long for int64, is neither this nor an integer: it is a name.
+# A code such as 007, or an id too long for int64, matches neither pattern and becomes a class name.
 _FLOAT = re.compile(r"[+-]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=e))(e[+-]?[0-9]+)?", re.I)
 _LOCAL_NUMBER = re.compile(r"[-+\u2212($€£ ]*\d[\d.,'\u2019\s]*[-%)$€£ ]*")
 _NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "\\n", "inf", "-inf"}
@@ -22,14 +22,14 @@ def is_number(text: str) -> bool:
 
 
 class Labels:
-    """`add` every label as text, then `settle` what they are, then `encode` any of them."""
+    """Works out the labels' type. Call `add` with each as text, then `settle`, then `encode`."""
 
     def __init__(self) -> None:
         self.names: list[str] | None = None
         self._ids: dict[str, int] = {}
         self._whole = True
         self._a_number: str | None = None
-        self._words: dict[str, str] = {}  # A label that is not a number -> where it first is.
+        self._words: dict[str, str] = {}  # Non-numeric label -> where it first appears.
 
     def add(self, label: str, where: str) -> None:
         if is_number(label):
@@ -39,7 +39,11 @@ class Labels:
             self._words.setdefault(label, where)
 
     def settle(self, again: Callable[[], Iterable[str]]) -> None:
-        """`again` gives all the labels once more: numbers were not kept, as they may be many."""
+        """Decide between numbers and class names.
+
+        `add` keeps no numeric labels, as there may be millions. If they turn out to be class names,
+        `again` is called to list all the labels once more.
+        """
         if not self._words:
             return
         self._refuse_disguised_numbers()

@@ -16,19 +16,19 @@ from hookline.models.hub import locate
 
 
 def read_image(path: PathLike) -> Image.Image:
-    """The image (of several, the first) as 8-bit RGB, turned as its EXIF orientation says."""
+    """The image's first frame as 8-bit RGB, rotated as its EXIF orientation says."""
     try:
-        # Pillow remarks on odd metadata and on large sizes; neither harms the pixels.
+        # Pillow warns of odd metadata and of large images. Neither affects the pixels.
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
             return _eight_bit(ImageOps.exif_transpose(image)).convert("RGB")
-    except Exception as error:  # Pillow's decoders raise all kinds.
+    except Exception as error:  # Pillow's decoders have no common class of error.
         raise InputError(
             f"Cannot read the image {path}: {first_line(error)}. Replace or remove the file."
         ) from error
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip deeper images to white, or floats to black."""
+    """Scale 16-bit, 32-bit and float images, which Pillow would clip to white or to black."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.asarray(image, dtype=np.float64)
@@ -52,7 +52,7 @@ def to_pixels(processor: Any, path: PathLike, **options: Any) -> Tensor:
 
 
 class PatchViewer:
-    """Shows what a model saw, without its weights. `options` are those of the image source."""
+    """Shows images as a model saw them, without loading it. `options` are `ImageSource`'s."""
 
     def __init__(self, model: PathLike, revision: str | None, options: Mapping[str, Any]) -> None:
         self._processor = locate(model, revision).load("AutoImageProcessor", "preprocessor")

@@ -14,13 +14,13 @@ from hookline.data.records import Document
 DESCRIPTION = "Python's documentation topics and docstrings"
 
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
-# Their hundreds of modules repeat one generated line, or hold only data.
+# The modules of `encodings` all repeat one generated docstring, and `pydoc_data` holds only data.
 _NOT_PROSE = {"encodings", "pydoc_data"}
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def python_prose() -> Iterator[Document]:
-    """A document per topic and per module, in an order that makes any start a fair sample."""
+    """A document per help topic and per module, shuffled so that any prefix is a fair sample."""
     root = Path(sysconfig.get_path("stdlib"))
     topics = _topics(root / "pydoc_data" / "topics.py")
     seen: set[int] = set()
@@ -49,7 +49,7 @@ def _modules(root: Path) -> Iterator[str]:
 
 
 def _parse(path: Path) -> ast.Module:
-    """Distributions strip or patch the library, so a file may be absent or not Python."""
+    """The file's syntax tree, or an empty one: Linux distributions remove or patch some files."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(path.read_bytes())
@@ -70,6 +70,6 @@ def _docstrings(path: Path) -> Iterator[str]:
         node = pending.pop()
         if isinstance(node, _DOCUMENTED) and (text := ast.get_docstring(node)):
             yield text
-        # Only statements can define anything, and expressions are most of the tree.
+        # Only statements hold definitions. Skipping expressions saves walking most of the tree.
         blocks = (getattr(node, name, []) for name in ("body", "handlers", "orelse", "finalbody"))
         pending += reversed([child for block in blocks for child in block])

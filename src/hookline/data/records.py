@@ -1,4 +1,4 @@
-"""Documents, and finding one's text and label among a record's columns."""
+"""Turning records into documents: which column holds the text, and which the label."""
 
 import json
 import unicodedata
@@ -14,7 +14,8 @@ RECORD_LIMIT = 16_000_000  # Characters.
 _USUAL_TEXT_NAMES = {"body", "content", "document", "review", "sentence", "prompt", "tweet"}
 _NEVER_TEXT = {"", "id", "label", "url"}
 
-Record = tuple[str, Any]  # Where it is, for messages; then a mapping of columns, or a bare text.
+# The record's place, such as "a.csv, line 3", for messages; and its columns, or a bare string.
+Record = tuple[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ def _folded(name: str) -> str:
 
 
 def find_column(wanted: str, names: Iterable[str], where: str) -> str:
-    """The name as it is given, or else the only one that differs just in case or spacing."""
+    """The column called `wanted`, or else the only one that differs just in case or spacing."""
     names = list(names)
     matches = [name for name in names if name == wanted]
     matches = matches or [name for name in names if _folded(name) == _folded(wanted)]
@@ -59,7 +60,7 @@ def _listed(names: list[str]) -> str:
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns that the user chose. The text's is found if it is not given."""
+    """The text and label columns that the user named. An unnamed text column is guessed."""
 
     text: str | None = None
     label: str | None = None
@@ -72,7 +73,7 @@ class Columns:
         return _folded(name) in {"text", *_USUAL_TEXT_NAMES}
 
     def choose_text(self, names: list[str], textual: list[str], where: str) -> str:
-        """`textual` are those of `names` that hold strings."""
+        """The column that holds the text. `textual` are those of `names` that hold strings."""
         if self.label is None and "label" in map(_folded, names):
             self._note("The data has a column 'label'. To store it, add --label-column label.")
         if self.text is not None or "text" in map(_folded, names):
@@ -145,7 +146,7 @@ def _text(value: Any, column: str, where: str) -> str:
 
 
 def _label(value: Any, column: str, where: str) -> str:
-    """As text, so that every file format gives the same labels."""
+    """The label as a string, so that CSV, JSON and Parquet give the same labels."""
     if isinstance(value, bool | list | dict):
         return json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
     if value is None or value != value or not str(value).strip():

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
 
-# Sequences are sorted by length within a window of this many tokens, padding aside.
+# Sequences are sorted by length within windows of at most this many tokens, or sequences.
 _WINDOW_TOKENS = 1 << 19
 _WINDOW_SEQUENCES = 1 << 14
-# A batch closes once its padding is worth more than one more call of the model.
+# A batch closes when padding exceeds this share of its token budget. Beyond that, the padding costs
+# more time than another call of the model would.
 _PADDING_SHARE = 1 / 32
 
 
@@ -68,7 +69,7 @@ class Framing:
         return kept
 
     def shorten(self, ids: Ids, rows: int) -> Ids:
-        """The start of a sequence, closed with its suffix again, that has `rows` kept positions."""
+        """Truncate a sequence to `rows` kept positions, keeping its closing special tokens."""
         kept = self.kept(ids)
         body_end = len(ids) - len(self.suffix)
         before_suffix = rows - int(kept[body_end:].sum())

@@ -14,7 +14,7 @@ _SPAN = struct.Struct("<QQ")
 
 
 class Spool:
-    """Its files have no name, so nothing is left behind, even after a kill."""
+    """An append-only list in unnamed temporary files, which not even a kill leaves behind."""
 
     def __init__(self) -> None:
         self._folder = Path(tempfile.gettempdir())
@@ -35,7 +35,7 @@ class Spool:
         return self._length
 
     def __getitem__(self, number: int) -> bytes:
-        # pread keeps no position, so threads and forked workers can read at once.
+        # pread does not move the file's offset, so threads and forked workers can read at once.
         where = range(self._length)[number] * _SPAN.size
         start, size = _SPAN.unpack(os.pread(self._spans.fileno(), _SPAN.size, where))
         return os.pread(self._content.fileno(), size, start)
@@ -43,5 +43,5 @@ class Spool:
 
 def _close(*files: IO[bytes]) -> None:
     for file in files:
-        with suppress(OSError):  # A full disk was reported when the write failed.
+        with suppress(OSError):  # On a full disk, `append` has raised this error already.
             file.close()

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets and people save them."""
+"""Reading CSV and TSV files, with their delimiter, quoting and header row detected."""
 
 import csv
 import re
@@ -20,8 +20,9 @@ _ROWS_SEEN = 100
 
 
 class _Header(NamedTuple):
-    """A row that might be the header. The first of those with the most merit is taken."""
+    """A row that might be the header. The first row with the highest `merit` is chosen."""
 
+    # Best first: it does both of the following; it names a text column; the rows below fit it.
     merit: tuple[bool, ...]
     line: int
     cells: list[str]
@@ -29,7 +30,7 @@ class _Header(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    line: int  # The header's.
+    line: int  # The header's line number.
     names: list[str]
     dialect: dict[str, Any]
 
@@ -46,7 +47,7 @@ def read_table(path: Path, columns: Columns, usual_delimiter: str = ",") -> Iter
     text = None
     for line, cells in body:
         where = f"{path}, line {line}"
-        if len(cells) > 1 and _names(cells) == layout.names:  # Joined files repeat their header.
+        if len(cells) > 1 and _names(cells) == layout.names:  # A concatenated file's header.
             continue
         record = _record(cells, layout, where)
         if text is None:
@@ -105,7 +106,7 @@ def _record(cells: list[str], layout: _Layout, where: str) -> dict[str, str]:
 
 def _find_layout(path: Path, sample: list[str], columns: Columns, usual: str) -> _Layout:
     """Try each delimiter, and take the header that names the text and fits the rows below it."""
-    stated = re.fullmatch(r'"?sep=([^"])"?\s*', sample[0])  # Excel's hint.
+    stated = re.fullmatch(r'"?sep=([^"])"?\s*', sample[0])  # Excel may write this first line.
     headers: list[_Header] = []
     for delimiter in [stated[1]] if stated else dict.fromkeys(usual + _DELIMITERS):
         rows = _rows(path, sample, {"delimiter": delimiter, "skipinitialspace": True})
@@ -141,7 +142,9 @@ def _headers(
         fits = 2 * fitting >= len(below) and (bool(below) or index == 0)
         if len(names) > widest_above:
             named = any(map(columns.names_text, names))
-        else:  # It may well be a record, in which "review" is just a word.
+        else:
+            # A row no wider than one above it is probably data, where a cell that says "review"
+            # means nothing. Only "text", or the name that the user gave, makes it a header.
             named = any(map(Columns(columns.text or "text").names_text, names))
             named = named and not any(map(is_number, names))
         yield _Header((named and fits, named, fits and len(names) > 1), line, cells, delimiter)
@@ -170,7 +173,7 @@ def _dialect(path: Path, sample: list[str], delimiter: str) -> dict[str, Any]:
 
 
 def _widths(path: Path, sample: list[str], dialect: dict[str, Any]) -> set[int]:
-    """How many cells the rows have; empty if they cannot be read so."""
+    """The rows' numbers of cells under `dialect`, or none if it cannot parse them."""
     try:
         return {len(cells) for _, cells in _rows(path, sample, dialect)}
     except InputError:

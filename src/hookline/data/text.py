@@ -52,7 +52,7 @@ def choose_framing(
 
 
 class TextSource:
-    """See `Source`. The ids wait in a temporary file, at four bytes each."""
+    """A `Source` of text. Token ids are kept in a temporary file, at four bytes each."""
 
     items = None
 
@@ -85,7 +85,7 @@ class TextSource:
         self.exhausted = options["tokens"] is not None and self.rows < options["tokens"]
 
     def _survey(self, documents: Iterable[Document]) -> Iterator[Sequence]:
-        """The sequences in reading order, up to the limit, counted and hashed on their way."""
+        """Yield the sequences in reading order up to the token limit, and count and hash them."""
         limit = self.options["tokens"]
         with progress("Reading tokens", None) as advance:
             for number, label, ids in self._cut(documents):

@@ -1,4 +1,4 @@
-"""Documents into token ids, in pieces of bounded size, and token ids back into text."""
+"""Tokenising documents of any length piece by piece, and turning token ids back into text."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,8 @@ from hookline.errors import InputError
 _PIECE = 16_384  # Characters.
 _OVERLAP = 32
 _LARGEST_GROUP = 1 << 20
-# Where no token is likely to span a cut, best first. Each pattern finds the last such place.
+# Places to end a piece where no token is likely to be split, best first. Each pattern matches up
+# to the last such place.
 _CUTS = [
     re.compile(f".*{place}", re.DOTALL)
     for place in (r"\w(?=\s)", r"\S(?= )", r"[^\W\d_](?=[,.;:\u3002\uff0c])")
@@ -20,14 +21,16 @@ _CUTS = [
 class _Piece(NamedTuple):
     number: int
     document: Document
-    overlap: str  # The text just before it, so that a tokenizer does not see a fresh start.
+    # The end of the previous piece. It is tokenised too and then dropped, because tokenizers treat
+    # the start of a text specially.
+    overlap: str
     text: str
 
 
 def tokenise(
     tokenizer: Any, documents: Iterable[Document]
 ) -> Iterator[tuple[int, Document, list[int]]]:
-    """Yield (the document's number, the document, some more of its ids), at least once for each."""
+    """Yield (number, document, ids) for each piece. Even an empty document has one piece."""
     pieces = (piece for entry in enumerate(documents) for piece in _pieces(*entry))
     for group in _groups(pieces):
         texts = [piece.overlap + piece.text for piece in group]
@@ -58,7 +61,10 @@ def _pieces(number: int, document: Document) -> Iterator[_Piece]:
 
 
 def _groups(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
-    """Large groups keep a tokenizer's threads busy. They start small, as little may be needed."""
+    """Group the pieces for the tokenizer, whose threads need large groups to keep busy.
+
+    Groups start small and grow, so that a request for few tokens does not read much more text.
+    """
     group: list[_Piece] = []
     size, wanted = 0, _PIECE // 4
     for piece in pieces:
@@ -84,7 +90,7 @@ def wrapping(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 
 def special_ids(tokenizer: Any) -> set[int]:
-    """`all_special_ids` alone misses the special tokens that have no role, such as a chat's."""
+    """All special tokens. `all_special_ids` omits unnamed ones, such as a chat template's."""
     added = tokenizer.added_tokens_decoder
     return {*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)}
 
@@ -102,7 +108,8 @@ def token_texts(tokenizer: Any, ids: Sequence[int] | Any) -> list[str]:
         return tokenizer.decode(ids[start:stop], clean_up_tokenization_spaces=False)
 
     whole, ends = decode(0, len(ids)), [0]
-    # Each step decodes from one step back, because a token's spacing depends on what precedes it.
+    # Each token is decoded together with the one before, because its spacing depends on that one.
+    # Text that ends in U+FFFD is an incomplete character, and waits for the next token.
     previous = settled = length = 0
     for stop in range(1, len(ids)):
         text = decode(previous, stop)

@@ -17,7 +17,7 @@ class Batch:
     mask: Tensor | None = None
     """(B, T) bool: the positions that are not padding. None if samples have no positions."""
     exclude: dict[str, Tensor] = field(default_factory=dict)
-    """Reason -> (B, T) bool: real positions to leave out. No position has two reasons."""
+    """Reason -> (B, T) bool: positions that give no row, padding aside. Masks never overlap."""
     tokens: Tensor | None = None
     """(B, T) int64: token ids."""
     sequences: Tensor | None = None

@@ -1,4 +1,4 @@
-"""Finding a model's files, by hub name or folder, and loading them without noise or remote code."""
+"""Finding a model's files by hub name or folder, and loading them. Remote code never runs."""
 
 import importlib
 import os
@@ -19,12 +19,12 @@ _IMAGE_PROCESSORS = "transformers.models.auto.image_processing_auto"
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Keep transformers off stderr. What matters among its remarks, we check ourselves."""
+    """Silence transformers' log and bars. `load_model` itself checks for missing weights."""
     from transformers.utils import logging
 
     level = logging.get_verbosity()
     logging.set_verbosity(logging.CRITICAL)
-    # Its own switch would also hide the hub's download bars, which are worth seeing.
+    # `disable_progress_bar()` would also hide the hub's download bars, which are worth seeing.
     bars, logging._tqdm_active = logging._tqdm_active, False
     try:
         yield
@@ -41,7 +41,7 @@ class Checkpoint:
     commit: str | None
 
     def revision(self) -> str:
-        """What changes when the model does: the commit, or a hash of the folder's weights."""
+        """The model's version: its commit, or a hash of the folder's config and weights."""
         if self.commit:
             return self.commit
         folder = Path(self.name)
@@ -60,7 +60,7 @@ class Checkpoint:
                 )
         except (HooklineError, MemoryError):
             raise
-        except Exception as error:  # Each file format's library has its own class of error.
+        except Exception as error:  # safetensors, tokenizers and torch each raise their own.
             if "trust_remote_code" in str(error):
                 raise InputError(
                     f"{self.name} needs code from its own repository, which Hookline never runs. "
@@ -94,7 +94,7 @@ def _commit(name: str, revision: str | None) -> str:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        # The cache keeps a file in a folder that is named after its commit.
+        # The hub's cache keeps each file in a folder that is named after the commit.
         return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
     except errors.HFValidationError as error:
         raise InputError(
@@ -121,7 +121,8 @@ def load_tokenizer(name: PathLike, revision: str | None = None) -> Any:
 
 def tokenizer_of(checkpoint: Checkpoint) -> Any:
     tokenizer = checkpoint.load("AutoTokenizer", "tokenizer")
-    # Given no vocabulary, transformers builds a tokenizer that knows only its special tokens.
+    # When the vocabulary files are missing, transformers raises no error: it builds a tokenizer
+    # that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(
             f"{checkpoint.name} has no tokenizer files. "

@@ -1,4 +1,4 @@
-"""What a Hugging Face model takes, and running it on a batch."""
+"""Building the inputs of a Hugging Face model, and running it on them."""
 
 import inspect
 from collections.abc import Sequence
@@ -44,14 +44,14 @@ def max_context(model: Pretrained) -> int | None:
     if limit is None or limit <= 0:
         stated = model.tokenizer.model_max_length
         return stated if stated < 10**9 else None
-    # RoBERTa and its kin count positions from one past the padding index.
+    # RoBERTa-style models number positions from padding_idx + 1, so fewer tokens fit their table.
     table = getattr(getattr(model.module, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return limit if padding is None else limit - padding - 1
 
 
 def example(model: Pretrained) -> Batch:
-    """A batch of one small input, on the CPU like every batch."""
+    """A batch of one small input. Like every batch, it is on the CPU until it is run."""
     if model.kind == "text":
         return pad(model, [torch.tensor(model.tokenizer.encode("A small example."))])
     if model.kind == "images":
@@ -66,7 +66,7 @@ def example(model: Pretrained) -> Batch:
 
 
 def arguments(model: Pretrained, main: Tensor, mask: Tensor | None = None) -> dict[str, Any]:
-    """The keywords of a forward pass on `main`: token ids, pixels or sound."""
+    """The keyword arguments of a forward pass. `main` holds the token ids, pixels or sound."""
     config = model.module.config
     main = main.to(model.module.dtype) if main.is_floating_point() else main
     keywords: dict[str, Any] = {model.module.main_input_name: main}
@@ -85,7 +85,7 @@ def _parameters(model: Pretrained) -> set[str]:
 
 
 def pad(model: Pretrained, sequences: Sequence[Tensor]) -> Batch:
-    """Sequences of ids as one batch, padded on the right: see its `tokens` and `mask`."""
+    """Sequences of token ids as one batch, padded on the right."""
     filler = model.tokenizer.pad_token_id
     if filler is None or filler >= vocabulary(model):
         filler = 0

@@ -23,7 +23,8 @@ def logits(model: Pretrained, ids: Tensor, mask: Tensor) -> Tensor:
 def unembedding(model: Pretrained) -> Tensor | None:
     """(vocabulary, width) float32 on the CPU: what a direction adds to each logit.
 
-    The final norm's gain and centring are folded in; its division by the input's size is not.
+    The final normalisation's gain and mean subtraction are folded into the matrix. Its division
+    by the input's size is left out, because that depends on the input.
     """
     head = model.module.get_output_embeddings() if model.causal else None
     if head is None:
@@ -34,7 +35,9 @@ def unembedding(model: Pretrained) -> Tensor | None:
     module, width = norm
     if width != weight.shape[1]:
         return None
-    # Measured, not read from the weights, since some norms store the gain and some gain - 1.
+    # Some norms store the gain and others gain - 1, so it is measured by running the norm. A vector
+    # of alternating signs and its negative give the gain, with any bias cancelled. Adding a
+    # constant to that vector shows whether the norm subtracts the mean.
     signs = 1 - 2 * (torch.arange(width) % 2.0)
     probes = 16 * torch.stack([signs, -signs, signs + 1])
     up, down, shifted = module(probes.to(model.device, model.module.dtype)).float().cpu()
@@ -44,7 +47,7 @@ def unembedding(model: Pretrained) -> Tensor | None:
 
 
 def _final_norm(model: Pretrained) -> tuple[nn.Module, int] | None:
-    """The last normalisation that runs, and its width."""
+    """The last normalisation layer that a forward pass calls, and the width of its input."""
     ran: list[tuple[nn.Module, int]] = []
     handles = [
         part.register_forward_pre_hook(lambda norm, args: ran.append((norm, args[0].shape[-1])))
@@ -81,7 +84,7 @@ def generate(
             do_sample=temperature > 0,
             **sampling,
         )
-    # Decoded alone, the continuation would lose its first space with some tokenizers.
+    # Some tokenizers drop a text's leading space, so decode the whole and cut the prompt off.
     before = model.tokenizer.decode(ids, skip_special_tokens=True)
     return model.tokenizer.decode(written[0], skip_special_tokens=True)[len(before) :]
 

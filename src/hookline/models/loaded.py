@@ -1,4 +1,4 @@
-"""A Hugging Face model, with what Hookline needs to know about it. No code is per model."""
+"""`LoadedModel`: a Hugging Face model with its tokenizer or preprocessor, of any family."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""Choosing the class for a checkpoint, and refusing one that would give meaningless activations."""
+"""`load_model`: choose a checkpoint's class, and refuse one whose weights are incomplete."""
 
 import inspect
 from typing import Any
@@ -20,7 +20,7 @@ _KINDS: dict[str, Kind] = {
     "input_features": "audio",
     "input_values": "audio",
 }
-# Checkpoints often lack these, and no forward pass of ours reads them.
+# Checkpoints often lack these weights. Only training uses them, so they may be missing.
 _UNUSED_WEIGHTS = ("mask_token", "masked_spec_embed", "num_batches_tracked")
 
 
@@ -114,7 +114,8 @@ def _is_causal(config: Any) -> bool:
     with_head = tables.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     if with_head is None or config.is_encoder_decoder:
         return False
-    # BERT and its kin have a causal class too, which their usual checkpoints were not trained as.
+    # transformers lists a causal class for BERT-style models too, but their checkpoints are
+    # encoders unless the config says otherwise.
     if config.model_type in tables.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return bool(getattr(config, "is_decoder", False))
     saved_as = config.architectures or [with_head]
@@ -126,7 +127,7 @@ def _refuse_random_weights(checkpoint: Checkpoint, module: Any, report: dict[str
     absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
     pooler = {name for name in absent if name.startswith("pooler.")}
     if pooler and "add_pooling_layer" in inspect.signature(type(module)).parameters:
-        # The checkpoint was trained without one. Removed, it can never be recorded by mistake.
+        # The checkpoint has no pooler. Remove the random one, so that nobody collects its output.
         module.pooler = None
         absent -= pooler
     if names := sorted(name for name in absent if not name.endswith(_UNUSED_WEIGHTS)):

@@ -1,6 +1,7 @@
-"""Other libraries' names for models and sites, as Hugging Face's.
+"""Translating TransformerLens's and sparsify's names for models and sites into Hugging Face's.
 
-A site that cannot be translated is None: no provenance is better than a wrong one.
+A site that cannot be translated is None, since a wrong guess would attach an SAE in the wrong
+place.
 """
 
 import re
@@ -19,7 +20,7 @@ _MODELS = {
 class _Family(NamedTuple):
     blocks: str
     hooks: dict[str, str]
-    """What follows a block's path, for each of TransformerLens's hooks in a block."""
+    """TransformerLens's name of a hook in a block -> what to append to the block's path."""
 
 
 def _family(blocks: str, attention: str, mixer: str, down: str, **normed: str) -> _Family:
@@ -37,7 +38,8 @@ _LLAMA = ("model.layers", "self_attn", "o_proj", "down_proj")
 _FAMILIES = {
     "gpt2": _family("transformer.h", "attn", "c_proj", "c_proj"),
     "pythia|gpt-neox": _family("gpt_neox.layers", "attention", "dense", "dense_4h_to_h"),
-    # These normalise what attention and the MLP add to the residual stream.
+    # Gemma 2 and 3 normalise the outputs of attention and the MLP before adding them to the
+    # residual stream, and TransformerLens hooks the normalised values.
     r"gemma-2-|gemma-3-(270m|1b)": _family(
         *_LLAMA,
         hook_attn_out=".post_attention_layernorm",
@@ -74,7 +76,7 @@ def site_of_hook(hook: str | None, model: str | None) -> str | None:
 
 
 def site_of_hookpoint(hookpoint: str, model: str | None) -> str | None:
-    """The site for one of sparsify's hookpoints, which start at the model without its head."""
+    """The site for a sparsify hookpoint, which is a path in the model without its head."""
     if family := _family_of(model):
         base, _, blocks = family.blocks.partition(".")
         if re.match(rf"{blocks}\.\d", hookpoint):

@@ -1,4 +1,4 @@
-"""Weights on disk: a config file beside a safetensors file, which change together."""
+"""Reading and writing weights: a config file and a safetensors file, replaced as a pair."""
 
 import filecmp
 import os
@@ -46,7 +46,7 @@ def write_tensors(
 
 def read_tensors(path: Path, remedy: str, seal: Seal | None = None) -> dict[str, Tensor]:
     with mapped_tensors(path, remedy, seal) as tensors:
-        # Copied, because mapped weights would change or vanish with their file.
+        # The tensors are mapped from the file. Copy them, so that they survive its replacement.
         return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
@@ -75,7 +75,7 @@ def mapped_tensors(path: Path, remedy: str, seal: Seal | None) -> Iterator[dict[
 def check_shapes(
     tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]], path: Path, remedy: str
 ) -> None:
-    """Insist on exactly these tensors, in floating point."""
+    """Raise unless `tensors` has exactly these names and shapes, all in floating point."""
     problems = [f"it lacks {name}" for name in shapes if name not in tensors]
     for name, tensor in tensors.items():
         if name not in shapes:
@@ -94,8 +94,8 @@ def saving(
 ) -> Iterator[Path]:
     """Yield a draft folder, whose two files then move to `folder`.
 
-    Unless the caller `owned` it, `folder` is new, empty, or holds such a pair already. Replacing
-    a different pair needs `overwrite`.
+    `folder` must be new, empty, or hold such a pair already; with `owned` it may hold anything.
+    Replacing a different pair needs `overwrite`.
     """
     present = [name for name in (config, weights) if (folder / name).exists()]
     # One name does not show whose folder it is: several libraries call their config cfg.json, and
@@ -114,7 +114,7 @@ def saving(
         for name in (weights, config):
             sync(draft / name)
         if changed:
-            # No crash may leave the old config describing the new weights.
+            # Remove the old config first, so that a crash cannot leave it beside the new weights.
             (folder / config).unlink(missing_ok=True)
         for name in (weights, config):
             (draft / name).replace(folder / name)

@@ -16,7 +16,7 @@ from hookline.coders.model import SparseAutoencoder
 from hookline.errors import DamagedFileError, InputError
 
 Names = Mapping[str, str]
-"""Our name for each of a library's tensors. Its `W_enc` and `W_dec` are the transposes of ours."""
+"""A library's name for a tensor -> ours. Its `W_enc` and `W_dec` are the transposes of ours."""
 
 CONFIG = "cfg.json"
 _TRANSPOSED = ("W_enc", "W_dec")
@@ -61,7 +61,11 @@ def _turned(name: str, tensor: Tensor) -> Tensor:
 def write_pair(
     path: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any], provenance: Provenance
 ) -> None:
-    """Provenance goes in the weights' header, where it ends when the library retrains them."""
+    """Write another library's weights and config.
+
+    Provenance goes in the weights' header. If the library trains them further, it writes a new
+    header, so outdated provenance does not survive.
+    """
     write_tensors(path, tensors, {_PROVENANCE: provenance.model_dump_json()})
     path.with_name(CONFIG).write_text(json.dumps(config, indent=1))
 

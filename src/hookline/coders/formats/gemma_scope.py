@@ -18,7 +18,7 @@ from hookline.models.names import site_of_hook
 WEIGHTS = "params.npz"
 
 _HOOKS = {"res": "hook_resid_post", "mlp": "hook_mlp_out", "att": "attn.hook_z"}
-# The file records nothing about itself, so only its path says what it is.
+# The file holds only arrays, so the model, site and layer are read from its path.
 _RELEASE = re.compile(r"gemma-scope-(\d+b)-(pt|it)-([a-z]+)(?:.*\blayer_(\d+))?")
 _DAMAGE = (OSError, ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error)
 

@@ -19,7 +19,7 @@ class HubName(NamedTuple):
 
 
 def parse(source: str) -> HubName | None:
-    """None for what can only be a local path, such as one whose first folder exists."""
+    """The parts of a hub name. None if it must be a local path, as when its first folder exists."""
     found = _NAME.fullmatch(source)
     if not found or ".." in source.split("/") or Path(source.partition("/")[0]).exists():
         return None
@@ -46,7 +46,7 @@ def download(name: HubName, files: Iterable[PurePosixPath]) -> Path:
 
 
 def list_files(name: HubName) -> list[str]:
-    """The repository's files, or none if the hub cannot say: they only improve an error."""
+    """The repository's files, for suggestions in an error message. Empty if the request fails."""
     import huggingface_hub
 
     try:

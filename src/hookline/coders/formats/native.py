@@ -1,4 +1,4 @@
-"""Hookline's own format: a sealed config with provenance, and the state dict."""
+"""Hookline's own format: a checksummed config with provenance, and the state dict."""
 
 from pathlib import Path
 from typing import Literal

@@ -1,4 +1,4 @@
-"""SAELens's files: those of version 6 in both directions, and older ones to read."""
+"""Reading and writing the files of SAELens 6, and reading those of earlier versions."""
 
 import warnings
 from pathlib import Path
@@ -43,7 +43,7 @@ class _Metadata(pydantic.BaseModel, protected_namespaces=()):
 
 
 class _Config(_Metadata):
-    """Before version 6, the metadata stood among the other keys."""
+    """cfg.json. It extends `_Metadata` because before version 6 those keys were top-level."""
 
     d_in: int
     d_sae: int
@@ -116,7 +116,10 @@ def _config(theirs: _Config, architecture: str, path: Path) -> SparseAutoencoder
 
 
 def _input_scale(theirs: _Config, folder: Path) -> float:
-    """The constant that inputs were multiplied by. Scaling row by row does not fold away."""
+    """The constant that inputs were multiplied by in training.
+
+    A constant can be folded into the weights. A scale for each row cannot, and is refused.
+    """
     how = theirs.normalize_activations
     if how in (None, False, "none"):
         return 1
@@ -158,7 +161,7 @@ def _provenance(metadata: _Metadata, folder: Path) -> Provenance:
 
 def write(sae: SparseAutoencoder, folder: Path) -> None:
     config, origin = sae.config, sae.provenance
-    # BatchTopK's inference is a JumpReLU, which is how SAELens saves its own.
+    # At inference a BatchTopK SAE is a JumpReLU, and SAELens saves its own as that too.
     renamed = {"relu": "standard", "batchtopk": "jumprelu"}
     architecture = renamed.get(config.architecture, config.architecture)
     if architecture not in NAMES:

@@ -1,4 +1,4 @@
-"""sparsify's files, in both directions. They hold TopK autoencoders only."""
+"""Reading and writing sparsify's files. They hold TopK autoencoders only."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -46,7 +46,7 @@ class _Run(pydantic.BaseModel):
 def read(folder: Path) -> SparseAutoencoder:
     path, theirs = folder / WEIGHTS, read_json(folder / CONFIG, _Config, REMEDY)
     run = _Run()
-    with suppress(DamagedFileError):  # It is optional, and may be another program's.
+    with suppress(DamagedFileError):  # The run's config may be absent, or another program's.
         run = read_json(folder.absolute().parent / RUN, _Run, REMEDY)
     refused = {
         "a transcoder (transcode)": theirs.transcode or run.transcode,
@@ -83,7 +83,8 @@ def write(sae: SparseAutoencoder, folder: Path) -> None:
         "num_latents": config.n_learned_features,
         "k": config.k,
         "activation": "topk",
-        # Further training in sparsify would otherwise rescale directions of other lengths.
+        # With this flag, further training in sparsify rescales the decoder's directions to unit
+        # length. So it is set only if they have that length already.
         "normalize_decoder": bool((tensors["W_dec"].float().norm(dim=1) - 1).abs().max() < 1e-3),
         "transcode": False,
         "skip_connection": False,

@@ -19,10 +19,11 @@ SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 def read(path: Path) -> SparseAutoencoder:
     weights = read_tensors(path, REMEDY) if path.suffix == ".safetensors" else _unpickle(path)
-    # DataParallel and Lightning put their own names in front.
+    # The library saves its tied bias again under two more names. They identify its state dicts, and
+    # show any prefix that DataParallel or Lightning put before every name.
     repeat = next((name for name in weights if name.endswith(BIAS_REPEATS)), None)
     if repeat is None:
-        # Other architectures, our own included, have the remaining names too.
+        # The other names prove nothing: other architectures, Hookline's included, have them too.
         raise InputError(
             f"{path} is not a state dict of the sparse_autoencoder library: it lacks "
             f"{BIAS_REPEATS[0]}, so its architecture is unknown. Give the folder that holds its "

@@ -31,7 +31,7 @@ def shapes_of(config: SparseAutoencoderConfig) -> dict[str, tuple[int, ...]]:
 def not_finite(weights: Mapping[str, Tensor]) -> str | None:
     """The name of a tensor that holds NaN or infinity. A threshold may be infinite."""
     for name, tensor in weights.items():
-        extremes = torch.stack(tensor.detach().aminmax())  # NaN spreads to both.
+        extremes = torch.stack(tensor.detach().aminmax())  # Both are NaN if any value is.
         if (extremes.isnan() if name == "threshold" else ~extremes.isfinite()).any():
             return name
     return None
