@@ -36,8 +36,8 @@ class ImageSource:
         root = Path(os.path.commonpath([file.parent for file in files]))
         names = {file: file.relative_to(root) for file in files}
         self._model = model
-        self._shape = to_pixels(model.processor, files[0]).shape
-        patches = _find_patches(model, files[0])
+        first = to_pixels(model.processor, files[0])
+        self._shape, patches = first.shape, inputs.find_patches(model, first[None])
         self.description, self.options = description, {**options, "patches": patches}
 
         self._special = patches["special"] if patches else 0
@@ -96,25 +96,6 @@ class ImageSource:
                 f"another image into {tuple(self._shape)}. Crop the images to one size."
             )
         return pixels
-
-
-def _find_patches(model: LoadedModel, file: Path) -> dict[str, Any] | None:
-    """The grid of patches and the number of tokens before it, if the model keeps one grid."""
-    config = model.module.config
-    if not (size := getattr(config, "patch_size", None)):
-        return None
-    height, width = (size, size) if isinstance(size, int) else size
-    pixels = to_pixels(model.processor, file)[None]
-    grid = [pixels.shape[-2] // height, pixels.shape[-1] // width]
-    # A config gives the number of register tokens, but not of class and distillation tokens. So
-    # run the model, and count the positions that are not patches.
-    states = inputs.run(
-        model, Batch(kwargs=inputs.arguments(model, pixels), documents=torch.tensor([0]))
-    )[0]
-    special = states.shape[1] - math.prod(grid)
-    if states.dim() != 3 or not 0 <= special <= 2 + getattr(config, "num_register_tokens", 0):
-        return None
-    return {"size": [height, width], "grid": grid, "special": special}
 
 
 def _labels(

@@ -1,6 +1,7 @@
 """Building the inputs of a Hugging Face model, and running it on them."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
@@ -98,6 +99,25 @@ def pad(model: Pretrained, sequences: Sequence[Tensor]) -> Batch:
 def vocabulary(model: Pretrained) -> int:
     """How many token ids the model has embeddings for."""
     return len(model.module.get_input_embeddings().weight)
+
+
+def find_patches(model: Pretrained, pixels: Tensor) -> dict[str, Any] | None:
+    """A vision model's patch size, grid of patches and number of special tokens before them.
+
+    `pixels` is (1, channels, height, width). None if the model does not keep one grid throughout.
+    """
+    config = model.module.config
+    if not (size := getattr(config, "patch_size", None)):
+        return None
+    height, width = (size, size) if isinstance(size, int) else size
+    grid = [pixels.shape[-2] // height, pixels.shape[-1] // width]
+    # A config gives the number of register tokens, but not of class and distillation tokens. So
+    # run the model, and count the positions that are not patches.
+    states = run(model, Batch(kwargs=arguments(model, pixels), documents=torch.tensor([0])))[0]
+    special = states.shape[1] - math.prod(grid)
+    if states.dim() != 3 or not 0 <= special <= 2 + getattr(config, "num_register_tokens", 0):
+        return None
+    return {"size": [height, width], "grid": grid, "special": special}
 
 
 @torch.no_grad()
