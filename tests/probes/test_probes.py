@@ -231,7 +231,7 @@ def test_directions(store):
     assert set(binary.predict(x + 1e3 * binary.direction())) == {1}
 
 
-def test_a_probe_on_latents_finds_the_planted_ones(tmp_path):
+def test_a_probe_on_latents_finds_the_planted_ones(tmp_path, monkeypatch):
     directions = torch.linalg.qr(torch.randn(32, 32)).Q
     config = hl.SparseAutoencoderConfig(32, 32, architecture="topk", k=8)
     weights = {"encoder.weight": directions, "decoder.weight": directions.T}
@@ -252,6 +252,12 @@ def test_a_probe_on_latents_finds_the_planted_ones(tmp_path):
     loaded, rows = hl.Probe.load(tmp_path / "probe"), store["x"][:]
     torch.testing.assert_close(loaded(rows), probe(rows), rtol=0, atol=0)
     assert (loaded(rows).argmax(1) == y).float().mean() > 0.99
+    whole, heights = probe(rows.view(3, 500, 32)), []
+    monkeypatch.setattr("hookline.probes.probe._LATENTS_AT_ONCE", 32 * 400)
+    probe.sae.encoder.register_forward_hook(lambda _, x, out: heights.append(len(out)))
+    torch.testing.assert_close(probe(rows.view(3, 500, 32)), whole)
+    assert heights == [400, 400, 400, 300]
+    assert probe(rows[:0]).shape == (0, 3)
     with pytest.raises(InputError, match="only 32 latents"):
         hl.train_probe(store, sae=sae, k=33)
     sae.encoder.bias.data[4:] = -1e3
@@ -361,10 +367,23 @@ def test_site_names_stay_inside_the_folder(store, tmp_path):
     assert ElementTree.parse(tmp_path / "probes.svg").getroot().tag.endswith("svg")
 
 
+def test_running_out_of_memory_names_the_budget(store, cli, monkeypatch):
+    monkeypatch.setattr(features.Features, "_keep", lambda *_: torch.empty(2**50))
+    failed = cli("probe", store.path, "--memory-budget", 10**6)
+    assert failed.code == 1
+    assert "Lower memory_budget (--memory-budget)" in failed.err
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", ["logistic", "ridge", "means"])
-def test_cuda_gives_the_same_accuracy(store, method):
-    on_cpu, on_gpu = (
-        hl.train_probe(store, "h.2", method=method, device=d) for d in ("cpu", "cuda")
-    )
+def test_cuda_gives_the_same_accuracy_also_in_deterministic_mode(store, method, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        on_cpu, on_gpu = (
+            hl.train_probe(store, "h.2", method=method, device=d) for d in ("cpu", "cuda")
+        )
+    finally:
+        torch.use_deterministic_algorithms(False)
     assert on_gpu.accuracy == pytest.approx(on_cpu.accuracy, abs=0.005)
+    assert on_gpu(store["h.2"][:5].cuda()).is_cuda

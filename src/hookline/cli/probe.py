@@ -42,6 +42,9 @@ def probe(
     ] = False,
     seed: Seed = 0,
     device: Device = None,
+    memory_budget: Annotated[
+        int | None, typer.Option(min=0, help="Bytes of features to keep. [default: at most 2 GiB]")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Fit a linear probe on each site, beside a shuffled-label control and a baseline."""
@@ -64,6 +67,7 @@ def probe(
         k=k,
         seed=seed,
         device=device,
+        memory_budget=memory_budget,
     )
     if not as_json:
         _print(probes)

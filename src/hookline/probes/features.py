@@ -11,12 +11,13 @@ from hookline.errors import InputError
 from hookline.store import Column
 from hookline.store.column import gather_raw
 
-# A block is multiplied twice in a pass, and at this size the second time finds it in cache.
+# Each pass multiplies a block twice, for the scores and for the gradient. A block of this size is
+# still in the processor's cache the second time.
 _VALUES_PER_BLOCK = 1 << 21
 
 
 class Reader:
-    """Turns rising row numbers into fresh float32 features, (n, width)."""
+    """Reads rows, given by their numbers in rising order, as a new float32 tensor (n, width)."""
 
     def __init__(
         self,
@@ -25,7 +26,7 @@ class Reader:
         encode: Callable[[Tensor], Tensor] | None = None,
         widest: int = 1,
     ) -> None:
-        """`widest` is the most numbers per row that `encode` or the caller will make."""
+        """`widest` sizes the blocks: the most values per row that `encode` or the caller makes."""
         self.column, self.device, self._encode = column, device, encode
         self.block_rows = max(16, _VALUES_PER_BLOCK // max(math.prod(column.shape[1:]), widest))
 
@@ -36,11 +37,15 @@ class Reader:
         return features if self._encode is None else self._encode(features).float()
 
     def places(self, count: int) -> list[slice]:
+        """Slices that cut `count` rows into blocks."""
         return [slice(at, at + self.block_rows) for at in range(0, count, self.block_rows)]
 
 
 class Features:
-    """Iterates over (place in the split, block). What is cached never changes a result."""
+    """Yields each block of features, with the slice of the split's rows that it covers.
+
+    Blocks are cached up to `budget` bytes and read again beyond it, with the same results.
+    """
 
     def __init__(
         self, read: Reader, rows: np.ndarray, budget: int, like: "Features | None" = None
@@ -82,8 +87,12 @@ class Features:
         return block
 
     def _measure(self) -> tuple[Tensor, Tensor]:
-        # Sums round a typical value lose nothing to a large mean, and are 0 for a constant.
-        typical = self._read(self._rows[:15]).median(0).values
+        """Each feature's mean, and 1 over its standard deviation, or 0 if it is constant."""
+        # Summing offsets from a typical value keeps a large mean from swamping the variance in
+        # float32, and gives exactly 0 for a constant. That value is the median of a few rows, found
+        # by sorting because `median` raises on a GPU in deterministic mode.
+        few = self._read(self._rows[:15]).sort(0).values
+        typical = few[(len(few) - 1) // 2]
         total, squares = torch.zeros(2, len(typical), dtype=torch.float64)
         for number, place in enumerate(self.places):
             offsets = self._keep(number, self._read(self._rows[place])) - typical

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from hookline.coders import SparseAutoencoder
 from hookline.probes.features import Features, Reader
 from hookline.probes.latents import choose_latents
 from hookline.probes.losses import Logistic, Loss, Squared
-from hookline.probes.probe import Probe, ProbeRecord
+from hookline.probes.probe import Probe, ProbeRecord, encode_chosen
 from hookline.probes.solvers import Solver, difference_of_means, mean_loss
 from hookline.probes.targets import SPLITS, Task
 from hookline.store import Store
@@ -46,7 +47,7 @@ class Job:
         with progress(f"Passes over {site}", None) as advance:
             solver = Solver(train, advance)
             penalty, fitted = self._fit(task, solver, validation, self.penalties)
-            # The control is the same probe: the same features, and the penalty that was chosen.
+            # The control fits shuffled labels, with the real probe's features and penalty.
             _, shuffled = self._fit(self.control, solver, validation, [penalty or 0])
         predicted, by_chance = self._predict(
             Features(read, task.test.rows, 0, train), fitted, shuffled
@@ -79,11 +80,11 @@ class Job:
         if sae is None:
             return Reader(column, self.device, widest=self.task.outputs), None
         count = sae.config.n_learned_features
-        # Larger blocks than usual: each one reads the encoder's whole matrix.
-        widest = max(count // 8, self.task.outputs)
-        everything = Reader(column, self.device, sae.encode, widest)
+        # Encoding a block reads the whole encoder, so blocks of 8 times the usual size pay off.
+        everything = Reader(column, self.device, sae.encode, max(count // 8, self.task.outputs))
         latents = choose_latents(everything, self.task, count, self.k)
-        return Reader(column, self.device, lambda x: sae.encode(x)[:, latents], widest), latents
+        encode = partial(encode_chosen, sae, latents)
+        return Reader(column, self.device, encode, max(self.k, self.task.outputs)), latents
 
     def _fit(
         self, task: Task, solver: Solver, validation: Features, penalties: Sequence[float]

@@ -11,8 +11,9 @@ from hookline.probes.targets import Task
 def choose_latents(encode: Reader, task: Task, latents: int, k: int) -> list[int]:
     """The `k` latents that correlate best with the target on the training rows, best first.
 
-    The labels take turns, each against the rest, so that a rare one gets latents too. Latents
-    that never change are left out, even if that leaves fewer than `k`.
+    Each label ranks the latents by their correlation with it. The labels then take turns to pick
+    their next best, so that a rare label gets latents too. Latents that never change are left
+    out, even if that leaves fewer than `k`.
     """
     rows, answers = task.train.rows, task.train.answers
     total, squares = torch.zeros(2, latents, dtype=torch.float64)
@@ -27,7 +28,7 @@ def choose_latents(encode: Reader, task: Task, latents: int, k: int) -> list[int
             squares += block.square_().sum(0).cpu()
             advance(len(block))
     spread = squares - total**2 / len(rows)
-    # What is left of a latent that never changes is rounding.
+    # Rounding leaves a constant latent a tiny spread, so the test is not against zero.
     live = (spread > 1e-6 * squares).nonzero()[:, 0]
     if not len(live):
         raise InputError(

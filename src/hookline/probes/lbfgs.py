@@ -46,7 +46,7 @@ def _direction(
     history: deque[tuple[Tensor, Tensor, float]],
     precondition: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """The two-loop recursion."""
+    """L-BFGS's two-loop recursion: the estimated inverse Hessian times the gradient."""
     rest, shares = gradient.clone(), []
     for step, change, curvature in reversed(history):
         shares.append(_dot(step, rest) / curvature)

@@ -1,4 +1,4 @@
-"""What a probe minimises. Scores are (outputs, n) here, since a short last axis is slow."""
+"""What a probe minimises. Scores are (outputs, n): reducing over a short last axis is slow."""
 
 from collections.abc import Iterable
 
@@ -19,7 +19,7 @@ class Loss:
         self.columns = 1 if self.classes == 2 else task.outputs
         weights = torch.ones(len(answers))
         if self.classes:
-            # A class that training never saw would add an infinite loss to every probe alike.
+            # Rows of a class that training never saw weigh nothing, as no probe can predict it.
             weights = (answers < self.classes) / (answers.bincount()[answers] if balanced else 1)
             answers = answers.clamp(max=self.classes - 1)
         else:
@@ -70,7 +70,7 @@ class Squared(Loss):
 
     def finish(self, linear: Tensor) -> tuple[Tensor, Tensor]:
         weight, bias = super().finish(linear)
-        # The one map of two classes was fitted to 0 and 1, so they meet at a half.
+        # Two classes share one map, fitted to 0 and 1. This shift makes their scores tie at 0.5.
         return weight, (bias + bias.new_tensor([0.25, -0.25]) if self.classes == 2 else bias)
 
 

@@ -21,6 +21,7 @@ Label = str | int
 CONFIG = "probe.json"
 _VERSION = 1
 _REMEDY = "Restore the probe from a copy, or train it again."
+_LATENTS_AT_ONCE = 1 << 24
 
 
 class ProbeRecord(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -53,6 +54,15 @@ class _Manifest(pydantic.BaseModel, frozen=True, extra="forbid"):
     weights: files.Seal
 
 
+def encode_chosen(sae: SparseAutoencoder, latents: list[int], x: Tensor) -> Tensor:
+    """`sae.encode(x)[..., latents]`, a few rows at a time so as never to hold rows by latents."""
+    tiles = x.reshape(-1, x.shape[-1]).split(
+        max(1, _LATENTS_AT_ONCE // sae.config.n_learned_features)
+    )
+    chosen = torch.cat([sae.encode(tile)[:, latents] for tile in tiles])
+    return chosen.view(*x.shape[:-1], len(latents))
+
+
 class Probe(nn.Module):
     """`scores = (features - centre) @ weight.T + bias`: one per label, or a continuous value.
 
@@ -80,6 +90,8 @@ class Probe(nn.Module):
         self.r2, self.control, self.baseline = record.r2, record.control, record.baseline
         self.weight, self.bias, self.sae = nn.Parameter(weight), nn.Parameter(bias), sae
         self.register_buffer("centre", centre)
+        if sae is not None:
+            sae.requires_grad_(False)  # Else autograd would keep every latent of every row.
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -103,11 +115,11 @@ class Probe(nn.Module):
                 f"This probe takes activations of shape (..., {', '.join(map(str, shape))}), but "
                 f"got {tuple(rows.shape)}. Use it on the site it was trained on, {self.site!r}."
             )
-        features = rows.reshape(*leading, math.prod(shape))
-        if self.sae is not None:
-            features = self.sae.encode(features)[..., self.latents]
+        features = rows.reshape(*leading, math.prod(shape)).to(self.centre.device)
+        if self.sae is not None and self.latents is not None:
+            features = encode_chosen(self.sae, self.latents, features)
         centred = features.to(self.centre.dtype) - self.centre
-        return nn.functional.linear(centred, self.weight, self.bias)
+        return nn.functional.linear(centred, self.weight, self.bias).to(rows.device)
 
     @torch.no_grad()
     def predict(self, x: Tensor | np.ndarray | Sequence[Any]) -> Any:
@@ -127,7 +139,7 @@ class Probe(nn.Module):
         choices: Sequence[Label] = self.labels or range(len(self.weight))
         if label is None and len(choices) <= (2 if self.labels else 1):
             label = choices[-1]
-        # The command line has only strings to give.
+        # The command line gives the label 3 as "3".
         names = [str(choice) for choice in choices]
         if label not in choices and label not in names:
             asked = "has several directions" if label is None else f"has no label {label!r}"
@@ -163,7 +175,8 @@ class Probe(nn.Module):
     def load(cls, folder: PathLike) -> "Probe":
         root = as_path(folder)
         path = root / files.WEIGHTS
-        # Weights without any config are a damaged probe; with another's, they are not a probe.
+        # A folder with weights and no JSON file is a probe that lost its config, and is reported as
+        # damaged below. Weights beside some other JSON file belong to something else.
         if not (root / CONFIG).exists() and (not path.exists() or any(root.glob("*.json"))):
             inside = ", ".join(sorted(str(file.parent) for file in root.glob(f"*/{CONFIG}"))[:5])
             raise InputError(

@@ -17,7 +17,7 @@ from hookline.probes.features import Features
 from hookline.probes.lbfgs import minimise
 from hookline.probes.losses import Loss, Squared
 
-# Past this width the features' covariance costs more than iterating does.
+# For wider features, solving ridge regression exactly is slower than L-BFGS.
 _WIDEST_EXACT = 2048
 _PANEL = 128
 _SAMPLE_ROWS, _SAMPLE_VALUES, _LEADING_AXES = 2048, 1 << 24, 128
@@ -46,7 +46,7 @@ def difference_of_means(features: Features, loss: Loss) -> Tensor:
 
 
 class _Moments(NamedTuple):
-    """The features' mean under some weights of rows, and their covariance's eigensystem."""
+    """The features' weighted mean, and the eigenvalues and eigenvectors of their covariance."""
 
     weights: Tensor
     centre: Tensor
@@ -60,7 +60,7 @@ class _Moments(NamedTuple):
         products = torch.zeros(width, width, dtype=torch.float64)
         for place, block in features:
             centre += (weights[place] @ block).cpu()
-            # The matrix is symmetric, so panels that reach the diagonal save almost half the work.
+            # The matrix is symmetric, so only its upper triangle is computed, in bands of rows.
             for start in range(0, width, _PANEL):
                 panel = slice(start, start + _PANEL)
                 weighted = block[:, panel] * weights[place, None]
@@ -86,7 +86,8 @@ class Solver:
 
     def _exact(self, loss: Loss, penalties: Iterable[float]) -> Iterator[Tensor]:
         """Ridge regression from the normal equations."""
-        # The control's labels differ, but unless classes are balanced its rows weigh the same.
+        # The moments depend on the rows' weights and not on their labels, so the fit to shuffled
+        # labels can usually reuse them.
         if self._moments is None or not torch.equal(self._moments.weights, loss.weights):
             self._moments = _Moments.of(self.features, loss.weights)
         _, centre, variances, axes = self._moments
@@ -120,7 +121,8 @@ class Solver:
             yield linear
 
     def _objective(self, loss: Loss, penalty: float, linear: Tensor) -> tuple[float, Tensor]:
-        # A penalty starts at the very map where the one before ended, so that pass is saved.
+        # The fit for each penalty starts from the previous fit's last map. Remembering that map's
+        # loss and gradient saves a pass over the data.
         if self._latest is None or self._latest[0] is not linear:
             self._latest = (linear, *self._pass(loss, linear))
         _, value, gradient = self._latest
@@ -146,10 +148,10 @@ class Solver:
 
     @cached_property
     def _spectrum(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The features' leading axes, the variance along each, and a bound on it elsewhere."""
+        """The leading principal axes, the variance along each, and the least of those."""
         sample = self._sample
         count = min(_LEADING_AXES, *sample.shape)
-        # A few rounds of subspace iteration, from rows so that nothing is random.
+        # Subspace iteration. It starts from some of the rows, so that it needs no random numbers.
         axes = torch.linalg.qr(sample[:: len(sample) // count][:count].T).Q
         for _ in range(2):
             axes = torch.linalg.qr(sample.T @ (sample @ axes)).Q
@@ -159,7 +161,10 @@ class Solver:
         return axes @ turn, variances, variances[0]
 
     def _preconditioner(self, loss: Loss, penalty: float, at: Tensor) -> Callable[[Tensor], Tensor]:
-        """The inverse of the Hessian as it would be if every row had the mean curvature."""
+        """The inverse of the Hessian as it would be if every row had the mean curvature.
+
+        Outside the leading principal axes, the variance is taken to be that of the last of them.
+        """
         axes, variances, elsewhere = self._spectrum
         curvature = loss.curvature(scores_of(at, self._sample)).mean(1, keepdim=True) + 1e-6
         outside = 1 / (curvature * elsewhere + penalty)

@@ -27,10 +27,10 @@ class Split:
     rows: np.ndarray
     answers: Tensor
     documents: np.ndarray | None
-    """Each row's document, if documents have one answer each and lie in one split each."""
+    """Each row's document, if the control must shuffle answers between whole documents."""
 
     def shuffled(self, generator: np.random.Generator) -> "Split":
-        """The same answers on other rows, or on other documents."""
+        """The split for the control: its answers, shuffled between rows or whole documents."""
         if self.documents is None:
             return replace(self, answers=self.answers[generator.permutation(len(self.answers))])
         _, first, document = np.unique(self.documents, return_index=True, return_inverse=True)
@@ -38,7 +38,7 @@ class Split:
 
 
 class Task(NamedTuple):
-    """`labels` names the classes of the training rows. Higher ids are of classes not among them."""
+    """`labels` names the classes that occur in training. Any other class has a higher id."""
 
     train: Split
     validation: Split
@@ -130,7 +130,7 @@ def _read(store: Store, target: Target) -> np.ndarray:
 
 
 def _typed(used: np.ndarray) -> np.ndarray:
-    """Numbers or strings. The rows that `subset` left out may have held anything."""
+    """The used rows' targets as all numbers or all strings. Unused rows may hold anything."""
     if used.dtype == object and len({isinstance(value, str) for value in used.flat}) == 1:
         with suppress(ValueError):
             used = np.array(used.tolist())
@@ -146,7 +146,10 @@ def _typed(used: np.ndarray) -> np.ndarray:
 def _labelled_documents(
     store: Store, parts: list[np.ndarray], answers: Tensor
 ) -> np.ndarray | None:
-    """The store's `document` column, if the control has to shuffle whole documents."""
+    """The store's `document` column, if each document has one answer and lies in one split.
+
+    The control must then shuffle whole documents, to keep that structure.
+    """
     if "document" not in store or len(store["document"].shape) != 1:
         return None
     documents = store["document"][:].long().numpy()

@@ -14,7 +14,7 @@ from hookline.coders import SparseAutoencoder
 from hookline.coders.applying import as_sae, fitting_column
 from hookline.errors import InputError
 from hookline.memory import available_memory
-from hookline.parallel import choose_device
+from hookline.parallel import explain_out_of_memory, training_device
 from hookline.probes.job import LOSSES, Job
 from hookline.probes.probe import Probe
 from hookline.probes.targets import Target, make_task
@@ -69,7 +69,7 @@ def train_probes(
     """
     k, seed = optional_whole_number("k", k), whole_number("seed", seed, least=0)
     _check(method, penalty, continuous, sae, k)
-    store, device = as_store(store), choose_device(device)
+    store, device = as_store(store), training_device(device)
     if sae is not None:
         sae = copy.deepcopy(as_sae(sae)).eval().to(device)
         if sites is None and sae.provenance.site in store.sites:
@@ -99,7 +99,9 @@ def train_probes(
         device=device,
         budget=memory_budget,
     )
-    probes = {site: job.probe(site) for site in names}
+    remedy = "Lower memory_budget (--memory-budget), or fit on another device (--device)."
+    with explain_out_of_memory("fitting probes", remedy):
+        probes = {site: job.probe(site) for site in names}
     return {site: probe.cpu() for site, probe in probes.items()}
 
 
