@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import signal
+import socket
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -248,3 +249,15 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(hub):
         SparseAutoencoder.load(hub)
     with pytest.raises(InputError, match="not an SAE's file"):
         SparseAutoencoder.load(hub / "training.json")
+
+
+def test_saving_clears_a_killed_save_and_spares_a_running_one(tmp_path):
+    beyond_any_pid = 2**30
+    killed, running = (
+        tmp_path / f"draft-{socket.gethostname()}-{pid}.hookline-tmp"
+        for pid in (beyond_any_pid, os.getppid())
+    )
+    killed.mkdir()
+    running.mkdir()
+    SparseAutoencoder.load(SAMPLE).save(tmp_path)
+    assert list(tmp_path.glob("draft-*")) == [running]
