@@ -6,6 +6,7 @@ Nothing here needs the network, and the same arguments always give the same file
 import json
 import random
 import string
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -31,13 +32,23 @@ def save_model(folder, model_class, config, *companions, seed=0):
     return Path(folder)
 
 
+def tokenizer_from(kind, files):
+    """From its vocabulary's files, the one way that transformers 4 and 5 have in common."""
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in files.items():
+            (Path(folder) / name).write_text(text, encoding="utf-8")
+        return getattr(transformers, f"{kind}TokenizerFast").from_pretrained(folder)
+
+
 def byte_tokenizer():
     """One token per byte of UTF-8; id 256 is the end of text."""
     from tokenizers.pre_tokenizers import ByteLevel
-    from transformers import GPT2Tokenizer
 
     symbols = [*sorted(ByteLevel.alphabet()), END_OF_TEXT]
-    return GPT2Tokenizer(vocab={symbol: i for i, symbol in enumerate(symbols)}, merges=[])
+    vocabulary = json.dumps({symbol: i for i, symbol in enumerate(symbols)})
+    return tokenizer_from("GPT2", {"vocab.json": vocabulary, "merges.txt": "#version: 0.2\n"})
 
 
 def gpt2(folder, *, width=WIDTH, layers=4, positions=256, seed=0):
@@ -59,7 +70,7 @@ def gpt2(folder, *, width=WIDTH, layers=4, positions=256, seed=0):
 
 def bert(folder, *, width=WIDTH, layers=2, positions=256, seed=0):
     """An encoder with the sites `encoder.layer.0` and `.1`, saved with a masked-word head."""
-    from transformers import BertConfig, BertForMaskedLM, BertTokenizer
+    from transformers import BertConfig, BertForMaskedLM
 
     signs = string.ascii_lowercase + string.digits
     words = [word for topic in TOPICS.values() for word in topic]
@@ -73,7 +84,7 @@ def bert(folder, *, width=WIDTH, layers=2, positions=256, seed=0):
         intermediate_size=2 * width,
         max_position_embeddings=positions,
     )
-    tokenizer = BertTokenizer(vocab={symbol: i for i, symbol in enumerate(symbols)})
+    tokenizer = tokenizer_from("Bert", {"vocab.txt": "\n".join(symbols)})
     return save_model(folder, BertForMaskedLM, config, tokenizer, seed=seed)
 
 

@@ -41,7 +41,9 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 def to_pixels(processor: Any, path: PathLike, **options: Any) -> Tensor:
     """(channels, height, width), as the model's own processor resizes, crops and scales it."""
-    image = read_image(path)
+    image: Any = read_image(path)
+    if image.height in (1, 3):  # transformers 4 would take this axis for the channels.
+        image, options = np.array(image), options | {"input_data_format": "channels_last"}
     try:
         return processor(images=image, return_tensors="pt", **options)["pixel_values"][0]
     except (ValueError, RuntimeError) as error:
