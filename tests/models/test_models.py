@@ -108,7 +108,7 @@ def test_unusable_models(tmp_path):
 def test_damaged_and_changed_folders(gpt2, tmp_path):
     folder = shutil.copytree(gpt2.name, tmp_path / "copy")
     assert load_model(folder, revision=gpt2.revision).revision == gpt2.revision
-    for file in folder.glob("tokenizer*"):
+    for file in [*folder.glob("tokenizer*"), *folder.glob("vocab*"), *folder.glob("merges*")]:
         file.unlink()
     with pytest.raises(InputError, match="tokenizer"):
         open_data(load_model(folder))

@@ -36,7 +36,7 @@ def write_tensors(
     try:
         safetensors.torch.save_file(plain, path, metadata)
     except safetensors.SafetensorError as error:
-        if found := re.search(r"os error (\d+)", str(error)):
+        if found := re.search(r"(?:os error|code:) (\d+)", str(error)):
             raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
         raise
     # safetensors makes files that only their owner can read, whatever the umask.
