@@ -25,8 +25,9 @@ def _mapped_bytes(folder: Path) -> int:
 
 
 def _excess_bytes(path: Path, latents: int) -> int:
-    import hookline as hl
     from hookline.training.learner import Learner
+
+    import hookline as hl
 
     store, learn, mapped = hl.open_store(path), Learner.learn, []
 

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from hookline.training.learner import Learner
 
 import hookline as hl
 from benchmarks import sae_peers
 from benchmarks.harness import Figure, activations, median_seconds
 from hookline.parallel import Communicator
-from hookline.training.learner import Learner
 from hookline.training.planning import make_recipe
 
 K = 32

@@ -12,7 +12,8 @@ def start_torchrun(ranks, *arguments, env=None, cwd=None) -> subprocess.Popen:
     """Start `torchrun ARGUMENTS`. The ranks can import `tests.x`, and have one thread each."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1"]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
     return subprocess.Popen(
         [*launcher, *meeting, f"--nproc-per-node={ranks}", *map(str, arguments)],
         env={**os.environ, **settings, **(env or {})},

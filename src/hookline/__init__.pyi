@@ -58,6 +58,7 @@ from .store import StoreWriter as StoreWriter
 from .store import convert_store as convert_store
 from .store import describe as describe
 from .store import open_store as open_store
+from .training import Tuning as Tuning
 from .training import choose_config as choose_config
 from .training import plan_sweep as plan_sweep
 from .training import train_sae as train_sae

@@ -1,5 +1,6 @@
 """What several layers do with tensors: load them, view their bytes, and check a conversion."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,22 @@ def load_pickled(path: Path, *, mmap: bool = False) -> Any:
             "that has it."
         )
     return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+
+
+def as_tensor(given: Any, what: str) -> Tensor:
+    """A tensor as it is, or one of an array, a nested list or a store's column. Only read it."""
+    if isinstance(given, Tensor):
+        return given
+    try:
+        rows = given[:]
+        if min(getattr(rows, "strides", None) or [0]) < 0:
+            rows = rows.copy()
+        with warnings.catch_warnings(action="ignore"):  # about arrays that are read-only
+            return torch.as_tensor(rows)
+    except (TypeError, ValueError, LookupError, RuntimeError) as error:
+        raise InputError(
+            f"Cannot read a {type(given).__name__} as {what} ({error}). Give a tensor or an array."
+        ) from None
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from hookline._sealed import json_checksum
-from hookline.coders import Provenance, SparseAutoencoder, SparseAutoencoderConfig, formats
+from hookline.coders import Provenance, SparseAutoencoder, SparseAutoencoderConfig
 from hookline.errors import DamagedFileError, InputError, WriteError
 
 SAMPLE = Path(__file__).parent.parent / "samples" / "sae-v1"
@@ -94,10 +94,6 @@ def test_other_files_are_never_overwritten(tmp_path):
         make().save(tmp_path / "notes.txt")
     with pytest.raises(InputError, match="hookline, saelens, sparsify"):
         make().save(tmp_path / "new", "onnx")
-    sae = make()
-    formats.write(make(), tmp_path)
-    formats.write(sae, tmp_path)
-    assert_same(SparseAutoencoder.load(tmp_path), sae)
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 

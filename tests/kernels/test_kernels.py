@@ -8,18 +8,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hookline.coders.selection import Selector
-from hookline.kernels import integers, loops, numba_backend
+from hookline.kernels import Adam, Code, Weight, integers, loops, numba_backend
 from hookline.kernels.numba_backend import NumbaKernels
 from hookline.kernels.torch_backend import TorchKernels
-from hookline.parallel import Communicator
 
 both = pytest.mark.parametrize("kernels", [NumbaKernels(), TorchKernels()], ids=["numba", "torch"])
 needs_screening = pytest.mark.skipif(not integers.has_avx2(), reason="needs AVX2")
 
 
 def assert_top_k(found, x, encoder, bias, k):
-    values, latents = map(torch.as_tensor, found)
+    values, latents = found.values, found.indices
     pre = (x.double() @ encoder.double().T + bias).float()
     expected = torch.cat([pre, torch.zeros(len(x), k)], 1).topk(k).values
     close = {"rtol": 1e-5, "atol": 1e-5 * float(pre.abs().max())}
@@ -53,13 +51,14 @@ def threads():
 
 @both
 @shapes
-def test_top_k_equals_sorting_the_dense_product(kernels, rows, width, latents, k):
+def test_select_equals_sorting_the_dense_product(kernels, rows, width, latents, k):
     arguments = problem(rows, width, latents)
-    assert_top_k(kernels.top_k(*arguments, k), *arguments, k)
+    assert_top_k(kernels.select(*arguments, k), *arguments, k)
 
 
 def screen(x, encoder, bias, k):
-    return numba_backend._top_k_by_screening(x.numpy(), encoder.numpy(), bias.numpy(), k)
+    found = numba_backend._top_k_by_screening(x.numpy(), encoder.numpy(), bias.numpy(), k)
+    return Code(*map(torch.from_numpy, found[::-1]), len(encoder))
 
 
 @needs_screening
@@ -119,17 +118,36 @@ def test_the_rounding_error_keeps_to_its_bound_whatever_the_vectors(shape, width
 
 
 @both
-@pytest.mark.parametrize("shift", [0, -14], ids=["plenty", "too few are positive"])
-def test_batch_selection_is_exact_however_uneven_the_rows(kernels, shift):
-    x, encoder, bias = problem(60, 16, 200)
-    x[0] *= 2 if shift else 30
-    entries, cutoff = Selector(x, encoder, bias + shift, kernels, Communicator.alone()).per_batch(4)
-    pre = x @ encoder.T + bias + shift
-    expected = pre.flatten().topk(240).values[-1].relu()
-    chosen = torch.zeros_like(pre).index_put_(entries[:2], entries.values, accumulate=True)
-    torch.testing.assert_close(chosen, pre * (pre >= expected))
-    assert cutoff == pytest.approx(float(expected), rel=1e-5)
-    assert len(entries.rows) < 240 if shift else (entries.rows == 0).sum() > 32
+@shapes
+def test_the_sparse_products_and_the_update_equal_dense_autograd(kernels, rows, width, latents, k):
+    errors, decoder, _ = problem(rows, width, latents)
+    decoder = torch.nn.functional.normalize(decoder).requires_grad_()
+    values = (torch.randn(rows, k) * (torch.rand(rows, k) < 0.6)).requires_grad_()
+    # Latent 0 is on every row, and a row may name a latent twice.
+    indices = torch.randint(latents, (rows, k)) * (torch.arange(k) > 0)
+    decoded = Code(indices, values, latents).to_dense() @ decoder
+    decoded.backward(errors)
+
+    code, table = Code(indices, values.detach(), latents), decoder.detach()
+    close = {"rtol": 1e-4, "atol": 1e-4}
+    torch.testing.assert_close(kernels.decode(code, table), decoded.detach(), **close)
+    slopes = kernels.slopes(code, errors, table)
+    torch.testing.assert_close(slopes, values.grad * (code.values != 0), **close)
+    slots = kernels.by_latent(code)
+    torch.testing.assert_close(kernels.totals(slots, code.values), code.to_dense().sum(0), **close)
+
+    # So large an epsilon keeps the rounding of a gradient near zero from deciding its step.
+    adam = Adam(torch.tensor(0.1), torch.tensor(0.5), 0.7, 0.99)
+    for unit_norm in (False, True):
+        weight, gradient = Weight.of(table.clone()), decoder.grad
+        kernels.update(weight, slots, code.values, errors, adam, unit_norm=unit_norm)
+        if unit_norm:
+            gradient = gradient - (gradient * table).sum(1, keepdim=True) * table
+        moved = table - 0.1 * 0.3 * gradient / (0.1 * gradient.abs() + 0.5)
+        expected = torch.nn.functional.normalize(moved) if unit_norm else moved
+        torch.testing.assert_close(
+            weight, Weight(expected, 0.3 * gradient, 0.01 * gradient**2), **close
+        )
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -145,7 +163,7 @@ def test_the_kernels_use_as_many_threads_as_pytorch(threads, monkeypatch, count)
 
     monkeypatch.setattr(loops, "keep_largest", spy)
     arguments = problem(600, 100, 2000)
-    assert_top_k(NumbaKernels().top_k(*arguments, 4), *arguments, 4)
+    assert_top_k(NumbaKernels().select(*arguments, 4), *arguments, 4)
     assert len(seen) == count
 
 
@@ -153,11 +171,11 @@ def test_the_kernels_use_as_many_threads_as_pytorch(threads, monkeypatch, count)
 def test_the_kernels_run_before_within_and_after_forked_workers(threads):
     threads(2)
     arguments = problem(600, 100, 2000)
-    expected = NumbaKernels().top_k(*arguments, 4)[0]
+    expected = NumbaKernels().select(*arguments, 4).values
 
     def in_worker(_):
         torch.set_num_threads(2)
-        return NumbaKernels().top_k(*arguments, 4)[0].numpy()
+        return NumbaKernels().select(*arguments, 4).values.numpy()
 
     fork = multiprocessing.get_context("fork")
     workers = torch.utils.data.DataLoader(
@@ -165,7 +183,7 @@ def test_the_kernels_run_before_within_and_after_forked_workers(threads):
     )
     for values in workers:
         assert (values == expected.numpy()).all()
-        assert torch.equal(NumbaKernels().top_k(*arguments, 4)[0], expected)
+        assert torch.equal(NumbaKernels().select(*arguments, 4).values, expected)
 
 
 def test_a_loop_still_runs_where_no_cache_can_be_written():
@@ -181,6 +199,6 @@ def test_a_loop_still_runs_where_no_cache_can_be_written():
 def test_screening_keeps_an_infinity():
     x, encoder, bias = problem(8, 128, 600)
     x[0, 3], encoder[7, 2], x[1:, 2] = torch.inf, torch.inf, 1
-    values, latents = screen(x, encoder, bias, 4)
-    assert np.isinf(values[0]).all()
-    assert (latents[1:] == 7).any(1).all()
+    code = screen(x, encoder, bias, 4)
+    assert code.values[0].isinf().all()
+    assert (code.indices[1:] == 7).any(1).all()

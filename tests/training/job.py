@@ -10,8 +10,7 @@ import torch
 import hookline as hl
 from hookline._console import verbose
 from hookline.parallel import get_global_communicator
-from hookline.training.recipe import Recipe
-from hookline.training.run import Run
+from hookline.training.loop import Run
 from tests.training import planted
 
 # Twenty steps, with short last batches of 2 rows: on three ranks, one then reads nothing.
@@ -28,24 +27,29 @@ def make_store(path):
     return planted.store(path, x=planted.rows(101) + 50)
 
 
-def hasten(set_attribute):
-    """Have latents die, and be revived or resampled, within twenty steps."""
-    set_attribute(Recipe, "dead_after", 40)
-    set_attribute(Recipe, "auxiliary_k", 4)
-    set_attribute(Recipe, "resamples_at", lambda self, step: step % 5 == 0)
+# Latents die, and are restarted, within twenty steps.
+HASTY = hl.Tuning(dead_after=40, restart_every=5)
 
 
 def train(store, out, **options):
     plans = {name: ("x", config) for name, config in CONFIGS.items()}
-    return hl.train_saes(store, plans, out=out, **SETTINGS | options)
+    saes = hl.train_saes(store, plans, out=out, tuning=HASTY, **SETTINGS | options)
+    # AuxK and fine-tuning need a run of their own. It has no folder, so its SAE is gathered.
+    auxk = hl.Tuning(dead_after=40, auxiliary_weight=1 / 32, auxiliary_k=4)
+    torch.manual_seed(0)
+    untrained = hl.SparseAutoencoder(CONFIGS["topk"], torch.full((32,), 50.0))
+    more = hl.train_sae(store, start_from=untrained, tuning=auxk, **SETTINGS)
+    if get_global_communicator().get_rank() == 0:
+        more.save(f"{out}/more", overwrite=True)
+    return saes | {"more": more}
 
 
 def die_after(step):
     """The last rank is killed in mid-step, when only some of the sweep's runs have taken it."""
     advance, comm = Run.advance, get_global_communicator()
 
-    def advance_then_die(run, rows, position):
-        advance(run, rows, position)
+    def advance_then_die(run, rows, by_rank, position):
+        advance(run, rows, by_rank, position)
         at_moment = position.step == step and run.recipe.config == CONFIGS["batchtopk"]
         if at_moment and comm.get_rank() == comm.get_size() - 1:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -54,7 +58,6 @@ def die_after(step):
 
 
 def main(store, runs):
-    hasten(setattr)
     comm = get_global_communicator()
     for options in json.loads(runs):
         if "die_after" in options:

@@ -3,6 +3,14 @@
 import torch
 
 import hookline as hl
+from hookline.coders import Provenance
+from hookline.kernels import kernels_for
+from hookline.parallel import Communicator
+from hookline.training.rows import Pair
+from hookline.training.settings import Recipe
+from hookline.training.start import start
+from hookline.training.state import State
+from hookline.training.step import Step
 
 
 def dictionary(width=32, latents=64):
@@ -26,6 +34,22 @@ def store(path, **columns):
 
 def config(architecture="topk", latents=64, k=3, **options):
     return hl.SparseAutoencoderConfig(32, latents, architecture=architecture, k=k, **options)
+
+
+def started(config, x, y=None, kernels="numba", device="cpu", tuning=None, **options):
+    """The step of a coder that has started on the rows `x`, with `y` as its targets if given."""
+    device, comm, pair = torch.device(device), Communicator.alone(), Pair(x, x if y is None else y)
+    recipe = Recipe(
+        config=config,
+        provenance=Provenance(),
+        stored_dtype="float32",
+        tuning=tuning or hl.Tuning(),
+        writes=None if y is None else "y",
+        **{"rows": 5000, "batch_size": 50, "learning_rate": 3e-3, "steps": 100} | options,
+    )
+    step = Step(recipe, State.blank(recipe, device, comm), kernels_for(device, kernels), comm)
+    start(step, pair, None)
+    return step
 
 
 def recovery(directions):

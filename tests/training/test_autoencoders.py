@@ -9,9 +9,8 @@ import torch
 import hookline as hl
 from hookline.coders import architectures
 from hookline.errors import InputError, MissingExtraError
-from hookline.kernels.torch_backend import TorchKernels
 from hookline.store import reader
-from hookline.training import learner, trainer
+from hookline.training import rows, sparsity
 from tests.training import planted
 
 SHORT = {"rows": 1280, "batch_size": 64}
@@ -53,9 +52,9 @@ def test_each_recovers_a_planted_dictionary_around_a_large_mean(store, config, t
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_pytorch_back_end_recovers_it_too(store, monkeypatch, device):
-    monkeypatch.setattr(learner, "kernels_for", lambda device: TorchKernels())
-    sae = hl.train_sae(store, "x", planted.config("batchtopk"), rows=100_000, device=device)
+def test_the_pytorch_back_end_recovers_it_too(store, device):
+    config = planted.config("batchtopk")
+    sae = hl.train_sae(store, "x", config, rows=100_000, device=device, kernels="torch")
     assert planted.recovery(sae.directions.cpu()) > 0.9
 
 
@@ -84,12 +83,13 @@ def test_components_train_as_independent_autoencoders(store):
     assert planted.recovery(both.directions[1]) > 0.9
 
 
-def test_an_architecture_is_one_class_and_a_line(store, monkeypatch):
-    class Squared(architectures.Relu):
-        def penalty(self, pre, latents, vectors):
-            return latents.square().sum()
+def test_an_architecture_is_added_through_two_tables(store, monkeypatch):
+    class Squared(sparsity.Relu):
+        def backward(self, pre, slopes, weights):
+            return {"bias": slopes + pre.values * weights}
 
-    monkeypatch.setitem(architectures.ARCHITECTURES, "squared", Squared())
+    monkeypatch.setitem(architectures.ARCHITECTURES, "squared", architectures.Relu())
+    monkeypatch.setitem(sparsity.SPARSITIES, "squared", Squared)
     ours, plain = (
         hl.train_sae(store, "x", planted.config(a), **SHORT) for a in ("squared", "relu")
     )
@@ -158,6 +158,21 @@ def test_the_defaults_suit_a_tiny_store(tmp_path, architecture, count, width):
         ({"holdout": 1}, "holdout is 1"),
         ({"memory": "lots"}, "'shared', 'distributed'"),
         ({"log_to": "csv"}, "tensorboard, wandb"),
+        ({"config": planted.config(), "k": 2}, "Give it or them"),
+        ({"latents": 0}, "latents is 0"),
+        ({"latents": 8, "k": 9}, "only 8 latents"),
+        ({"architecture": "top"}, "Choose from"),
+        ({"kernels": "cuda"}, "'torch', 'numba'"),
+        ({"tuning": {"whiten": False}}, "Give a hookline.Tuning"),
+        ({"architecture": "relu", "tuning": hl.Tuning(auxiliary_weight=1)}, "AuxK is for"),
+        ({"architecture": "batchtopk", "k": 4, "tuning": hl.Tuning(slots=3)}, "cannot hold"),
+        ({"subset": []}, "0 row"),
+        ({"subset": [5, 5]}, "chosen twice"),
+        ({"subset": range(20_001)}, "out of range"),
+        ({"start_from": "no/such folder"}, "no file or folder"),
+        ({"start_from": hl.SparseAutoencoder(planted.config()), "latents": 9}, "cannot make 9"),
+        ({"start_from": hl.SparseAutoencoder(hl.SparseAutoencoderConfig(8, 9))}, r"\(\.\.\., 8\)"),
+        ({"latents": 65_536, "k": 65_536, "batch_size": 8192}, "smaller batches"),
         ({"checkpoint_every": 0}, "checkpoint_every is 0"),
         ({"checkpoint_every": 5, "out": None}, "Give out="),
     ],
@@ -189,22 +204,23 @@ def test_a_nan_in_the_rows_is_an_error(tmp_path, monkeypatch, sample_rows):
     with file.open("r+b") as shard:
         shard.write(b"\xff" * 4)
     monkeypatch.setattr(reader, "VERIFIED_BEFORE_USE_BYTES", 0)  # as for a large store
-    monkeypatch.setattr(learner, "_SAMPLE_ROWS", sample_rows)
     with pytest.raises(InputError, match="NaN"):
-        hl.train_sae(tmp_path / "store", holdout=0, **SHORT)
+        hl.train_sae(
+            tmp_path / "store", holdout=0, tuning=hl.Tuning(sample_rows=sample_rows), **SHORT
+        )
 
 
-def test_a_sweep_reads_the_store_once_and_equals_separate_runs(store, tmp_path, monkeypatch):
+def test_a_sweep_reads_each_site_once_and_equals_separate_runs(store, tmp_path, monkeypatch):
     loaders = []
 
     def counting(*arguments, **options):
         loaders.append(hl.Loader(*arguments, **options))
         return loaders[-1]
 
-    monkeypatch.setattr(trainer, "Loader", counting)
+    monkeypatch.setattr(rows, "Loader", counting)
     plans = hl.plan_sweep(store, ["x", "shifted"], latents=[48], ks=[2, 4])
     saes = hl.train_saes(store, plans, out=tmp_path, **SHORT)
-    assert [loader.state_dict()["step"] for loader in loaders] == [20]
+    assert [loader.state_dict()["step"] for loader in loaders] == [20, 20]
     assert len(saes) == 4
     for name, plan in plans.items():
         planted.assert_same(

@@ -74,22 +74,16 @@ def test_a_finished_run_whose_autoencoder_was_replaced_or_lost_says_so(store, tm
 
 
 def test_checkpoints_go_by_time_unless_told_otherwise(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("hookline.training.run._SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("hookline.training.loop._SECONDS_BETWEEN_CHECKPOINTS", 0)
     with pytest.raises(KeyboardInterrupt):
-        train(store, tmp_path, checkpoint_every=None, log_to=interrupt_at(2))
-    assert (tmp_path / "checkpoints/step-00000001").exists()
-
-
-def flip_a_byte(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
+        train(store, tmp_path, rows=2560, checkpoint_every=None, log_to=interrupt_at(21))
+    assert (tmp_path / "checkpoints/step-00000020").exists()
 
 
 @pytest.mark.parametrize("name", ["checkpoint.json", "part-0.safetensors"])
 @pytest.mark.parametrize(
     "damage",
-    [Path.unlink, flip_a_byte, lambda path: path.write_bytes(path.read_bytes()[:-9])],
+    [Path.unlink, flip_a_bit, lambda path: path.write_bytes(path.read_bytes()[:-9])],
     ids=["missing", "altered", "cut short"],
 )
 def test_a_damaged_last_checkpoint_falls_back_and_says_so(store, stopped, unbroken, name, damage):
@@ -100,7 +94,7 @@ def test_a_damaged_last_checkpoint_falls_back_and_says_so(store, stopped, unbrok
 
 def test_with_no_sound_checkpoint_nothing_restarts_unasked(store, stopped, unbroken):
     for part in stopped.glob("checkpoints/*/part-0.safetensors"):
-        flip_a_byte(part)
+        flip_a_bit(part)
     with pytest.raises(DamagedFileError, match=r"No checkpoint is sound.*delete"):
         train(store, stopped)
     shutil.rmtree(stopped / "checkpoints")
@@ -118,9 +112,9 @@ def test_another_runs_checkpoint_is_not_taken(store, stopped, unbroken, tmp_path
 @pytest.mark.parametrize("name", ["training.json", f"{LAST}/checkpoint.json"])
 def test_a_future_version_asks_for_an_upgrade(store, stopped, name):
     (stopped / name).write_text(
-        json.dumps(json.loads((stopped / name).read_text()) | {"version": 2})
+        json.dumps(json.loads((stopped / name).read_text()) | {"version": 3})
     )
-    with pytest.raises(InputError, match=r"version 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"version 3.*Upgrade"):
         train(store, stopped)
 
 
@@ -143,6 +137,9 @@ def test_a_full_disk_names_the_file_and_loses_nothing(store, stopped, unbroken, 
         ({"rows": 640}, "rows was 1280 and is now 640"),
         ({"batch_size": 32}, "batch_size was 64 and is now 32"),
         ({"learning_rate": 0.5}, "learning_rate was"),
+        ({"tuning": hl.Tuning(whiten=False)}, "tuning.whiten was True and is now False"),
+        ({"tuning": hl.Tuning(order="blocked")}, "order was 'exact' and is now 'blocked'"),
+        ({"subset": range(600)}, "subset_checksum was None"),
         ({"config": planted.config(k=4)}, "k was 3 and is now 4"),
     ],
 )

@@ -16,9 +16,7 @@ def root(tmp_path_factory):
     """Two ranks train once unbroken, and once more until one is killed at step 7 of 20."""
     root = tmp_path_factory.mktemp("ranks")
     job.make_store(root / "store")
-    with pytest.MonkeyPatch.context() as patch:
-        job.hasten(patch.setattr)
-        job.train(root / "store", root / "one")
+    job.train(root / "store", root / "one")
     killed = launch(
         2,
         root,
@@ -40,6 +38,9 @@ def newest_steps(folder):
 
 
 def assert_same_runs(first, second, tolerance):
+    planted.assert_same(
+        *(hl.SparseAutoencoder.load(f / "more") for f in (first, second)), tolerance
+    )
     for name in job.CONFIGS:
         saes = [hl.SparseAutoencoder.load(folder / name) for folder in (first, second)]
         planted.assert_same(*saes, tolerance)
@@ -79,8 +80,7 @@ def test_three_ranks_train_and_resume_the_run_of_two(root):
     assert_same_runs(root / "one", root / "on-three", 1e-4)
 
 
-def test_one_process_resumes_the_run_of_two(root, monkeypatch):
+def test_one_process_resumes_the_run_of_two(root):
     shutil.copytree(root / "killed", root / "on-one")
-    job.hasten(monkeypatch.setattr)
     job.train(root / "store", root / "on-one")
     assert_same_runs(root / "one", root / "on-one", 1e-4)

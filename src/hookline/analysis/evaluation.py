@@ -127,7 +127,7 @@ def model_of(
 
 def _held_out(sae: SparseAutoencoder, store: Store) -> Rows | None:
     origin = sae.provenance
-    if origin.store_fingerprint != store.fingerprint:
+    if not origin.trained_on(store.fingerprint):
         return None
     if not origin.holdout:
         warnings.warn(

@@ -13,7 +13,7 @@ from hookline.analysis.picks import AFTER, BEFORE, BINS, Picks, Search
 from hookline.coders import SparseAutoencoder
 from hookline.coders.applying import as_sae, fitting_column, placed
 from hookline.errors import InputError
-from hookline.kernels import Entries, kernels_for
+from hookline.kernels import kernels_for
 from hookline.parallel import choose_device
 from hookline.store import Store, as_store
 from hookline.store.reader import verify_before_use
@@ -102,13 +102,10 @@ def choose_latents(latents: Iterable[int], total: int) -> ndarray:
 @torch.no_grad()
 def _encode(sae: SparseAutoencoder, x: torch.Tensor) -> tuple[ndarray, ...]:
     """The rows, latents and values of the activations above zero."""
-    config, x = sae.config, x.to(sae.tied_bias)
-    if config.architecture == "topk" and x.ndim == 2 and x.device.type == "cpu":
-        # Training's kernel selects as it multiplies, in half the time of the dense way.
-        weight, bias = (parameter.detach() for parameter in sae.encoder.parameters())
-        x = x - sae.tied_bias if config.subtract_bias else x
-        values, latents = kernels_for(x.device).top_k(x, weight, bias, config.k or 0)
-    else:
-        values = sae.encode(x).flatten(1)
-        latents = torch.arange(values.shape[1], device=x.device).expand_as(values)
-    return tuple(part.cpu().numpy() for part in Entries.where(values > 0, values, latents))
+    x = x.to(sae.tied_bias)
+    # Training's kernel selects as it multiplies, in half the time of the dense way.
+    code = sae.encode_sparse(x, kernels=kernels_for(x.device) if x.is_cpu else None)
+    firsts = torch.arange(0, count_latents(sae), code.n_latents, device=x.device)[:, None]
+    values, latents = code.values.flatten(1), (code.indices + firsts).flatten(1)
+    used = values > 0
+    return tuple(t.cpu().numpy() for t in (used.nonzero()[:, 0], latents[used], values[used]))

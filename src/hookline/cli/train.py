@@ -1,5 +1,8 @@
 """`hookline train`."""
 
+import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,12 +10,16 @@ import typer
 
 import hookline as hl
 from hookline._console import is_first_rank
-from hookline.cli._shared import Device, Json, Seed, StorePath, suited_count
+from hookline.cli._shared import Device, Json, Seed, suited_count
 from hookline.cli.trained import print_trained
+from hookline.errors import InputError
 
 
 def train(
-    store: StorePath,
+    store: Annotated[
+        list[Path],
+        typer.Argument(metavar="STORE...", help="One or more stores, or one .npy file of rows."),
+    ],
     out: Annotated[Path, typer.Option(help="The SAE's folder, or with several their parent.")],
     site: Annotated[
         list[str] | None, typer.Option(help="A site or a glob. [default: the only one]")
@@ -47,15 +54,25 @@ def train(
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
+    subset: Annotated[
+        str | None, typer.Option(help="Rows to use: START:STOP, or a .npy of numbers or a mask.")
+    ] = None,
+    start_from: Annotated[
+        str | None, typer.Option(metavar="SAE", help="A folder or hub name to fine-tune.")
+    ] = None,
+    tuning: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A field of hookline.Tuning. Repeat it."),
+    ] = None,
+    kernels: Annotated[str, typer.Option(help="auto, torch, numba or triton.")] = "auto",
 ) -> None:
     """Train an SAE on a store, or resume one.
 
     Repeat --site, --architecture, --latents or --k to train every combination in one pass.
     """
-    axes = (site or [], architecture or [], latents or [], k or [])
-    plans = hl.plan_sweep(
-        store, *axes, prefixes=prefix or (), l1_coefficient=l1_coefficient, n_components=components
-    )
+    is_array = len(store) == 1 and store[0].suffix == ".npy"
+    data = _array(store[0]) if is_array else store
+    axes: tuple[list[Any], ...] = (site or [], architecture or [], latents or [], k or [])
     options: dict[str, Any] = {
         "out": out,
         "rows": rows,
@@ -67,11 +84,55 @@ def train(
         "log_to": log_to or (),
         "device": device,
         "memory": memory,
+        "subset": None if subset is None else _subset(subset),
+        "start_from": start_from,
+        "tuning": hl.Tuning(**dict(map(_field, tuning or ()))),
+        "kernels": kernels,
     }
-    several = len(plans) > 1
-    if several:
-        saes = hl.train_saes(store, plans, **options)
+    if start_from is not None:
+        if prefix or l1_coefficient is not None or components or max(map(len, axes)) > 1:
+            raise InputError(
+                "--start-from fine-tunes one SAE and keeps its shape. Give --site and --k at most "
+                "once, and leave out --prefix, --l1-coefficient and --components."
+            )
+        names = ("site", "architecture", "latents", "k")
+        given = {name: values[0] for name, values in zip(names, axes, strict=True) if values}
+        saes = {out.name: hl.train_sae(data, **given, **options)}
     else:
-        saes = {name: hl.train_sae(store, *plan, **options) for name, plan in plans.items()}
+        shape: dict[str, Any] = {"l1_coefficient": l1_coefficient, "n_components": components}
+        plans = hl.plan_sweep(data, *axes, prefixes=prefix or (), **shape)
+        if len(plans) > 1:
+            saes = hl.train_saes(data, plans, **options)
+        else:
+            saes = {name: hl.train_sae(data, *plan, **options) for name, plan in plans.items()}
     if is_first_rank():
-        print_trained(saes, store, out, several, as_json)
+        print_trained(saes, None if is_array else store[0], out, len(saes) > 1, as_json)
+
+
+def _array(path: Path) -> Any:
+    import numpy as np
+
+    try:
+        return np.load(path, mmap_mode="r")
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"Cannot read {path} ({error}). Give a file from numpy.save.") from None
+
+
+def _subset(text: str) -> Any:
+    if found := re.fullmatch(r"(\d*):(\d+)", text):
+        return range(int(found[1] or 0), int(found[2]))
+    if not text.endswith(".npy"):
+        raise InputError(f"--subset is {text!r}. Give START:STOP, such as 0:50000, or a .npy file.")
+    return _array(Path(text))
+
+
+def _field(text: str) -> tuple[str, Any]:
+    """Values are JSON, or else text. Commas make a list, as in betas=0.9,0.999."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"--tuning is {text!r}. Give NAME=VALUE, such as whiten=false.")
+    parsed: Any = value
+    with suppress(ValueError):
+        items = json.loads(f"[{value.strip('()[]').lower().replace('none', 'null')}]")
+        parsed = items[0] if len(items) == 1 else items
+    return name.replace("-", "_"), parsed

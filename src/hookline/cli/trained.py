@@ -12,13 +12,17 @@ if TYPE_CHECKING:
 
 
 def print_trained(
-    saes: dict[str, "SparseAutoencoder"], store: Path, out: Path, several: bool, as_json: bool
+    saes: dict[str, "SparseAutoencoder"],
+    store: Path | None,
+    out: Path,
+    several: bool,
+    as_json: bool,
 ) -> None:
     """Evaluate SAEs that were just trained into `out`, and print a line for each."""
     from hookline.pages.frontier import PLOT, compare_saes, summary
 
     try:
-        results = compare_saes(saes, store, out=out if several else None)
+        results = compare_saes(saes, store, out=out if several else None) if store else {}
     except InputError as error:
         results = {}
         warnings.warn(f"Trained, but not evaluated. {error}", HooklineWarning, stacklevel=1)

@@ -1,6 +1,14 @@
-"""The sparse autoencoder, its kernels and its file formats."""
+"""Coders, for inference, and their files. Nothing here trains."""
 
-from hookline.coders.config import Provenance, SparseAutoencoderConfig
-from hookline.coders.model import ForwardPassResult, SparseAutoencoder
+from hookline.coders.autoencoder import SparseAutoencoder
+from hookline.coders.coder import Coder, ForwardPassResult
+from hookline.coders.config import CoderConfig, Provenance, SparseAutoencoderConfig
 
-__all__ = ["ForwardPassResult", "Provenance", "SparseAutoencoder", "SparseAutoencoderConfig"]
+__all__ = [
+    "Coder",
+    "CoderConfig",
+    "ForwardPassResult",
+    "Provenance",
+    "SparseAutoencoder",
+    "SparseAutoencoderConfig",
+]

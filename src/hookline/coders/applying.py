@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 from hookline._files import PathLike
-from hookline.coders import formats
+from hookline.coders.autoencoder import SparseAutoencoder
 from hookline.coders.formats.weights import not_finite
-from hookline.coders.model import SparseAutoencoder
 from hookline.errors import HooklineWarning, InputError
 from hookline.parallel import unwrap
 from hookline.store import Column, Store
@@ -19,7 +18,7 @@ from hookline.store import Column, Store
 def as_sae(sae: nn.Module | PathLike) -> SparseAutoencoder:
     """The SAE itself, the one inside a wrapper, or the one in a folder or on the hub."""
     if isinstance(sae, str | os.PathLike):
-        return formats.load(sae)
+        return SparseAutoencoder.load(sae)
     found = unwrap(sae) if isinstance(sae, nn.Module) else sae
     if not isinstance(found, SparseAutoencoder):
         raise InputError(

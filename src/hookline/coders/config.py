@@ -1,8 +1,8 @@
-"""What an autoencoder is, and where it came from."""
+"""What a coder is, and where it came from."""
 
 from itertools import pairwise
 from numbers import Integral
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -19,13 +19,13 @@ def _plain_integer(value: Any) -> Any:
 Count = Annotated[int, pydantic.Field(gt=0, strict=True), pydantic.BeforeValidator(_plain_integer)]
 
 
-class SparseAutoencoderConfig(pydantic.BaseModel, frozen=True, extra="forbid"):
-    """The shape of an autoencoder and how it is kept sparse."""
+class CoderConfig(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """The shape of a coder and how it is kept sparse."""
 
     n_input_features: Count
     n_learned_features: Count
     n_components: Count | None = None
-    """Independent autoencoders along the inputs' second-to-last axis."""
+    """Independent coders along the inputs' second-to-last axis."""
     architecture: str = "relu"
     k: Count | None = None
     """Active latents per row: at most (topk), on average (batchtopk) or as training's target."""
@@ -64,16 +64,59 @@ class SparseAutoencoderConfig(pydantic.BaseModel, frozen=True, extra="forbid"):
                 f"prefixes must rise and stay within the {latents} latents, "
                 f"but they are {list(self.prefixes)}"
             )
-        architecture_named(self.architecture).check(self)
+        architecture = architecture_named(self.architecture)
+        for option in ("k", "prefixes", "l1_coefficient"):
+            if getattr(self, option) not in (None, ()) and option not in architecture.options:
+                raise ValueError(f"{self.architecture} takes no {option}. Leave it out")
+        if architecture.needs_k and self.k is None:
+            raise ValueError(f"{self.architecture} needs k. Give it a value")
+        if self.k is not None and self.l1_coefficient is not None:
+            raise ValueError("relu takes k or l1_coefficient, not both. Leave one out")
         return self
+
+    @property
+    def output_width(self) -> int:
+        return self.n_input_features
+
+
+class SparseAutoencoderConfig(CoderConfig, frozen=True):
+    """A coder that reconstructs its own input."""
+
+
+class TranscoderConfig(CoderConfig, frozen=True):
+    """A coder that predicts other activations than those it reads."""
+
+    n_output_features: Count
+    subtract_bias: Literal[False] = False
+
+    @property
+    def output_width(self) -> int:
+        return self.n_output_features
+
+
+def shapes_of(config: CoderConfig) -> dict[str, tuple[int, ...]]:
+    """The tensors of a coder's state dict."""
+    components = () if config.n_components is None else (config.n_components,)
+    latents = config.n_learned_features
+    vectors = ["encoder.bias", *architecture_named(config.architecture).vector_names]
+    return {
+        "tied_bias": (*components, config.output_width),
+        "encoder.weight": (*components, latents, config.n_input_features),
+        "decoder.weight": (*components, config.output_width, latents),
+        **dict.fromkeys(vectors, (*components, latents)),
+    }
 
 
 class Provenance(pydantic.BaseModel, frozen=True, extra="forbid"):
-    """What an autoencoder was trained on, as far as that is known."""
+    """What a coder was trained on, as far as that is known."""
 
     model: str | None = None
     revision: str | None = None
     site: str | None = None
     store_fingerprint: str | None = None
+    """Those of several stores are joined by commas."""
     holdout: float | None = None
     seed: int | None = None
+
+    def trained_on(self, store_fingerprint: str) -> bool:
+        return store_fingerprint in (self.store_fingerprint or "").split(",")

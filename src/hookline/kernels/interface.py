@@ -1,43 +1,58 @@
-"""What the back ends compute, and the values that they pass around. Everything is float32."""
+"""What every back end computes, and the values that they pass around.
+
+Each result has a shape that follows from the arguments' shapes alone, and no operation reads a
+value back to the host, so a GPU never waits. Numbers are float32 and tensors are contiguous.
+"""
 
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 
-class Entries(NamedTuple):
-    """The active entries of a sparse code, in any order: three tensors of one length."""
+@dataclass(frozen=True, eq=False)
+class Code:
+    """Each row's active latents. `indices` (int64) and `values` are both (..., slots).
 
-    rows: Tensor
-    latents: Tensor
+    A slot whose value is zero is unused, whichever latent it names.
+    """
+
+    indices: Tensor
     values: Tensor
+    n_latents: int
 
-    @classmethod
-    def where(cls, keep: Tensor, values: Tensor, latents: Tensor) -> "Entries":
-        """The kept ones among candidates. All three arguments are (rows, candidates)."""
-        places = keep.flatten().nonzero()[:, 0]
-        return cls(places // keep.shape[1], latents.take(places), values.take(places))
+    def with_values(self, values: Tensor) -> "Code":
+        return Code(self.indices, values, self.n_latents)
 
-    @classmethod
-    def join(cls, parts: list["Entries"]) -> "Entries":
-        return parts[0] if len(parts) == 1 else cls(*map(torch.cat, zip(*parts, strict=True)))
+    def to_dense(self) -> Tensor:
+        """The value of every latent: (..., n_latents)."""
+        dense = self.values.new_zeros(*self.values.shape[:-1], self.n_latents)
+        return dense.scatter_add(-1, self.indices, self.values)
+
+
+class ByLatent(NamedTuple):
+    """A code's used slots, listed latent by latent.
+
+    `places[starts[j]:starts[j + 1]]` are latent j's, in rising order, each as row * slots + slot.
+    `places` has room for every slot, and what lies beyond `starts[-1]` means nothing.
+    """
+
+    starts: Tensor
+    places: Tensor
 
 
 class Adam(NamedTuple):
-    """Adam's settings at one step, counted from 1."""
+    """Adam's settings at one step. `rate` and `epsilon` have the bias corrections folded in.
 
-    rate: float
-    step: int
-    beta1: float = 0.7
-    beta2: float = 0.999
-    epsilon: float = 1e-8
+    Those two are scalars on the device, so that a CUDA graph of the step sees them change.
+    """
 
-    def corrected(self) -> tuple[float, float]:
-        """The rate and epsilon with both moments' bias corrections folded in."""
-        root = (1 - self.beta2**self.step) ** 0.5
-        return self.rate * root / (1 - self.beta1**self.step), self.epsilon * root
+    rate: Tensor
+    epsilon: Tensor
+    beta1: float
+    beta2: float
 
 
 class Weight(NamedTuple):
@@ -52,20 +67,19 @@ class Weight(NamedTuple):
         return cls(value, torch.zeros_like(value), torch.zeros_like(value))
 
     def descend(self, gradient: Tensor, adam: Adam) -> None:
-        rate, epsilon = adam.corrected()
         self.first.lerp_(gradient, 1 - adam.beta1)
         self.second.mul_(adam.beta2).addcmul_(gradient, gradient, value=1 - adam.beta2)
-        self.value.addcdiv_(self.first, self.second.sqrt().add_(epsilon), value=-rate)
-
-    def descend_on_sphere(self, gradient: Tensor, adam: Adam) -> None:
-        """A step that keeps every row at unit norm. It overwrites `gradient`."""
-        parallel = torch.linalg.vecdot(gradient, self.value)[:, None]
-        self.descend(gradient.addcmul_(parallel, self.value, value=-1), adam)
-        self.value.div_(self.value.norm(dim=1, keepdim=True))
+        divisor = self.second.sqrt().add_(adam.epsilon).div_(adam.rate)
+        self.value.addcdiv_(self.first, divisor, value=-1)
 
 
 class Kernels(Protocol):
-    """With B rows, D input features and L latents; `encoder` and `decoder` are both (L, D)."""
+    """With B rows and L latents. The encoder is (L, input width), the decoder (L, target width).
+
+    The same arguments always give the same bits, which is what lets a run resume exactly.
+    """
+
+    name: str
 
     def taking_cores(self) -> AbstractContextManager[object]:
         """A context for a whole step, in which other libraries' threads keep out of the way."""
@@ -73,26 +87,41 @@ class Kernels(Protocol):
     def multiply(self, left: Tensor, middle: Tensor, right: Tensor) -> Tensor:
         """`left @ middle @ right`."""
 
-    def top_k(self, inputs: Tensor, encoder: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """Each row's k largest positive pre-activations and their latents, (B, k), unordered.
+    def select(self, inputs: Tensor, encoder: Tensor, bias: Tensor, slots: int) -> Code:
+        """Each row's largest positive values of `inputs @ encoder.T + bias`, in any order.
 
-        A row with fewer is filled with zeros. B x L numbers are never held at once.
+        A row with fewer than `slots` of them has unused slots. The product is never held whole.
+        The choice may be made in low precision, but the values are float32's.
         """
 
-    def decode(self, entries: Entries, decoder: Tensor, n_rows: int) -> Tensor:
-        """(n_rows, D): for each row, the sum of its entries' values times their directions."""
+    def decode(self, code: Code, decoder: Tensor) -> Tensor:
+        """`code.to_dense() @ decoder`."""
+
+    def slopes(self, code: Code, errors: Tensor, decoder: Tensor) -> Tensor:
+        """(B, slots): `errors[row] · decoder[latent]` in each used slot, and zero in the others.
+
+        That is the gradient for the code's values, if `errors` is the one for what `decode` gave.
+        """
+
+    def by_latent(self, code: Code) -> ByLatent:
+        """The code's used slots, in the order that `totals` and `update` take them."""
+
+    def totals(self, slots: ByLatent, values: Tensor) -> Tensor:
+        """(L,): for each latent, the sum of `values` (B, slots) over its slots."""
 
     def update(
         self,
-        entries: Entries,
-        inputs: Tensor,
-        errors: Tensor,
-        encoder: Weight,
-        decoder: Weight,
+        weight: Weight,
+        slots: ByLatent,
+        values: Tensor,
+        rows: Tensor,
         adam: Adam,
-    ) -> Tensor:
-        """Take one Adam step on both matrices, and return the encoder bias's gradient (L,).
+        *,
+        unit_norm: bool = False,
+    ) -> None:
+        """Take one Adam step on every row of `weight` (L, width), those of idle latents included.
 
-        `errors` is the loss's gradient for what `decode` gave. It may have several times B rows,
-        one set for each term of the loss: an entry of row r was encoded from `inputs[r % B]`.
+        A latent's gradient is the sum, over its slots, of `values[row, slot] * rows[row]`, where
+        `rows` is (B, width). With `unit_norm` the weight's rows have length 1 and keep it: the
+        gradient first loses its part along the row, and the row is normalised after the step.
         """

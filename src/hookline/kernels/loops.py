@@ -11,7 +11,8 @@ from numpy import ndarray
 # Sums may be reordered into vector instructions, but NaN must stay NaN so that divergence shows.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 _BLOCK = 32
-# An idle latent's moments decay for ever, and many processors crawl on subnormal numbers.
+# Moments below this become zero. An idle latent's would otherwise decay into subnormal numbers,
+# on which many processors are very slow.
 _NEGLIGIBLE = np.float32(1e-30)
 
 
@@ -67,38 +68,48 @@ def keep_largest(
 
 
 @compiled
-def group(
-    keys: ndarray,
-    others: ndarray,
-    values: ndarray,
-    starts: ndarray,
-    sorted_others: ndarray,
-    sorted_values: ndarray,
-) -> None:
-    """A stable counting sort. `starts`, a zero for each key and two more, gets the runs' starts."""
-    for entry in range(len(keys)):
-        starts[keys[entry] + 2] += 1
-    for key in range(2, len(starts)):
-        starts[key] += starts[key - 1]
-    for entry in range(len(keys)):
-        place = starts[keys[entry] + 1]
-        starts[keys[entry] + 1] = place + 1
-        sorted_others[place] = others[entry]
-        sorted_values[place] = values[entry]
+def list_by_latent(indices: ndarray, values: ndarray, starts: ndarray, places: ndarray) -> None:
+    """A stable counting sort of the used slots. `starts` comes with n_latents + 2 zeros."""
+    for place in range(len(indices)):
+        starts[indices[place] + 2] += values[place] != 0
+    for latent in range(2, len(starts)):
+        starts[latent] += starts[latent - 1]
+    for place in range(len(indices)):
+        if values[place] != 0:
+            places[starts[indices[place] + 1]] = place
+            starts[indices[place] + 1] += 1
 
 
 @compiled
-def _four(indices: ndarray, values: ndarray, entry: int, stop: int) -> Any:
-    """Four entries, since reading four rows at once hides the wait for memory.
+def add_by_latent(starts: ndarray, places: ndarray, values: ndarray, totals: ndarray) -> None:
+    for latent in range(len(totals)):
+        for entry in range(starts[latent], starts[latent + 1]):
+            totals[latent] += values[places[entry]]
 
-    Past `stop` the last is repeated, with the value 0.
+
+@compiled
+def _list_used(values: ndarray, used: ndarray) -> int:
+    """Put the numbers of a row's used slots at the front of `used`, and count them."""
+    count = 0
+    for slot in range(len(values)):
+        used[count] = slot
+        count += values[slot] != 0
+    return count
+
+
+@compiled
+def _four(places: ndarray, values: ndarray, entry: int, stop: int) -> Any:
+    """The next four places and their values: reading four rows at once hides the wait for memory.
+
+    Past `stop` the last place is repeated, with the value 0.
     """
-    b, c, d = min(entry + 1, stop - 1), min(entry + 2, stop - 1), min(entry + 3, stop - 1)
-    return (indices[entry], indices[b], indices[c], indices[d]), (
-        values[entry],
-        values[b] * np.float32(b > entry),
-        values[c] * np.float32(c > b),
-        values[d] * np.float32(d > c),
+    a, b = places[entry], places[min(entry + 1, stop - 1)]
+    c, d = places[min(entry + 2, stop - 1)], places[min(entry + 3, stop - 1)]
+    return (a, b, c, d), (
+        values[a],
+        values[b] * np.float32(b != a),
+        values[c] * np.float32(c != b),
+        values[d] * np.float32(d != c),
     )
 
 
@@ -123,21 +134,37 @@ def _add_rows(total: ndarray, table: ndarray, rows: Any, weights: Any) -> None:
 
 @compiled
 def decode_rows(
+    first: int, last: int, indices: ndarray, values: ndarray, decoder: ndarray, out: ndarray
+) -> None:
+    used = np.empty(values.shape[1], np.int64)
+    for row in range(first, last):
+        total, latents, count = out[row], indices[row], _list_used(values[row], used)
+        for i in range(len(total)):
+            total[i] = 0
+        for entry in range(0, count, 4):
+            (a, b, c, d), weights = _four(used, values[row], entry, count)
+            _add_rows(total, decoder, (latents[a], latents[b], latents[c], latents[d]), weights)
+
+
+@compiled
+def slope_rows(
     first: int,
     last: int,
-    starts: ndarray,
-    latents: ndarray,
+    indices: ndarray,
     values: ndarray,
+    errors: ndarray,
     decoder: ndarray,
     out: ndarray,
 ) -> None:
+    used = np.empty(values.shape[1], np.int64)
     for row in range(first, last):
-        total = out[row]
-        for i in range(len(total)):
-            total[i] = 0
-        for entry in range(starts[row], starts[row + 1], 4):
-            chosen, weights = _four(latents, values, entry, starts[row + 1])
-            _add_rows(total, decoder, chosen, weights)
+        latents, count = indices[row], _list_used(values[row], used)
+        for entry in range(0, count, 4):
+            (a, b, c, d), _ = _four(used, values[row], entry, count)
+            four = latents[a], latents[b], latents[c], latents[d]
+            out[row, a], out[row, b], out[row, c], out[row, d] = dot_rows(
+                errors[row], decoder, four
+            )
 
 
 @compiled
@@ -154,47 +181,40 @@ def _descend(weight: Any, row: int, gradient: ndarray, adam: ndarray) -> None:
 
 
 @compiled
+def _dot(first: ndarray, second: ndarray) -> np.float32:
+    total = np.float32(0)
+    for i in range(len(first)):
+        total += first[i] * second[i]
+    return total
+
+
+@compiled
 def update_latents(
     first: int,
     last: int,
+    weight: Any,
     starts: ndarray,
-    rows: ndarray,
+    places: ndarray,
     values: ndarray,
-    inputs: ndarray,
-    errors: ndarray,
-    encoder: Any,
-    decoder: Any,
+    rows: ndarray,
     adam: ndarray,
-    bias_gradient: ndarray,
-    for_encoder: ndarray,
-    for_decoder: ndarray,
+    unit_norm: bool,
 ) -> None:
-    """Build each latent's two gradient rows in the cache and apply them there and then."""
-    directions = decoder[0]
-    n_inputs, width = inputs.shape
+    """Build each latent's gradient while it fits the cache, and apply it at once."""
+    gradient, slots, flat = np.empty(rows.shape[1], np.float32), values.shape[1], values.ravel()
     for latent in range(first, last):
-        for i in range(width):
-            for_encoder[i] = for_decoder[i] = 0
-        total = parallel = np.float32(0)
+        own = weight[0][latent]
+        for i in range(len(gradient)):
+            gradient[i] = 0
         for entry in range(starts[latent], starts[latent + 1], 4):
-            (a, b, c, d), (p, q, r, s) = _four(rows, values, entry, starts[latent + 1])
-            # The loss's slope for each of the four values.
-            e, f, g, h = dot_rows(directions[latent], errors, (a, b, c, d))
-            f, g, h = f * np.float32(q != 0), g * np.float32(r != 0), h * np.float32(s != 0)
-            sources = a % n_inputs, b % n_inputs, c % n_inputs, d % n_inputs
-            _add_rows(for_encoder, inputs, sources, (e, f, g, h))
-            _add_rows(for_decoder, errors, (a, b, c, d), (p, q, r, s))
-            total += e + f + g + h
-            parallel += e * p + f * q + g * r + h * s
-        bias_gradient[latent] = total
-        _descend(encoder, latent, for_encoder, adam)
-
-        for i in range(width):
-            for_decoder[i] -= parallel * directions[latent, i]
-        _descend(decoder, latent, for_decoder, adam)
-        square = np.float32(0)
-        for i in range(width):
-            square += directions[latent, i] * directions[latent, i]
-        shrink = np.float32(1) / np.sqrt(square)
-        for i in range(width):
-            directions[latent, i] *= shrink
+            (a, b, c, d), factors = _four(places, flat, entry, starts[latent + 1])
+            _add_rows(gradient, rows, (a // slots, b // slots, c // slots, d // slots), factors)
+        if unit_norm:
+            along = _dot(gradient, own)
+            for i in range(len(gradient)):
+                gradient[i] -= along * own[i]
+        _descend(weight, latent, gradient, adam)
+        if unit_norm:
+            shrink = np.float32(1) / np.sqrt(_dot(own, own))
+            for i in range(len(own)):
+                own[i] *= shrink

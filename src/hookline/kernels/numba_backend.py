@@ -17,9 +17,9 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from hookline.kernels import integers, loops, screening
-from hookline.kernels.interface import Adam, Entries, Weight
+from hookline.kernels.interface import Adam, ByLatent, Code, Weight
 
-# A tile of pre-activations stays in the cache, yet is large enough to repay BLAS for packing.
+# A tile of pre-activations is small enough for the cache, and large enough for BLAS to be fast.
 _TILE_ROWS = 1024
 _TILE_LATENTS = 1024
 _SCREENED_ROWS = 96
@@ -30,6 +30,8 @@ _taken_threads: ContextVar[int | None] = ContextVar("taken_threads", default=Non
 
 
 class NumbaKernels:
+    name = "numba"
+
     def taking_cores(self) -> AbstractContextManager[object]:
         return _taking_cores()
 
@@ -43,51 +45,67 @@ class NumbaKernels:
         _share_products(rows, len(a), len(a) * (b.size + c.size))
         return out
 
-    def top_k(self, inputs: Tensor, encoder: Tensor, bias: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        screens = _screening_pays(inputs, len(encoder), k)
+    def select(self, inputs: Tensor, encoder: Tensor, bias: Tensor, slots: int) -> Code:
+        screens = _screening_pays(inputs, len(encoder), slots)
         find = _top_k_by_screening if screens else _top_k_by_blas
-        values, latents = find(inputs.numpy(), encoder.numpy(), bias.numpy(), k)
-        return torch.from_numpy(values), torch.from_numpy(latents)
+        values, latents = find(inputs.numpy(), encoder.numpy(), bias.numpy(), slots)
+        return Code(torch.from_numpy(latents), torch.from_numpy(values), len(encoder))
 
-    def decode(self, entries: Entries, decoder: Tensor, n_rows: int) -> Tensor:
-        out = decoder.new_empty(n_rows, decoder.shape[1])
-        by_row = _grouped(entries.rows, n_rows, entries.latents, entries.values)
-
-        def rows(first: int, last: int) -> None:
-            loops.decode_rows(first, last, *by_row, decoder.numpy(), out.numpy())
-
-        threads = _threads_for(len(entries.rows) * decoder.shape[1])
-        _share(rows, n_rows, 8 * threads - 7, threads)
+    def decode(self, code: Code, decoder: Tensor) -> Tensor:
+        out = decoder.new_empty(len(code.values), decoder.shape[1])
+        _share_rows(loops.decode_rows, code, decoder, out)
         return out
+
+    def slopes(self, code: Code, errors: Tensor, decoder: Tensor) -> Tensor:
+        out = torch.zeros_like(code.values)
+        _share_rows(loops.slope_rows, code, errors, decoder, out)
+        return out
+
+    def by_latent(self, code: Code) -> ByLatent:
+        starts = np.zeros(code.n_latents + 2, np.int64)
+        places = np.empty(code.values.numel(), np.int64)
+        indices, values = code.indices.numpy().ravel(), code.values.numpy().ravel()
+        loops.list_by_latent(indices, values, starts, places)
+        return ByLatent(torch.from_numpy(starts[:-1]), torch.from_numpy(places))
+
+    def totals(self, slots: ByLatent, values: Tensor) -> Tensor:
+        totals = np.zeros(len(slots.starts) - 1, np.float32)
+        starts, places = slots.starts.numpy(), slots.places.numpy()
+        loops.add_by_latent(starts, places, values.numpy().ravel(), totals)
+        return torch.from_numpy(totals)
 
     def update(
         self,
-        entries: Entries,
-        inputs: Tensor,
-        errors: Tensor,
-        encoder: Weight,
-        decoder: Weight,
+        weight: Weight,
+        slots: ByLatent,
+        values: Tensor,
+        rows: Tensor,
         adam: Adam,
-    ) -> Tensor:
-        n_latents, width = decoder.value.shape
-        bias_gradient = np.empty(n_latents, np.float32)
+        *,
+        unit_norm: bool = False,
+    ) -> None:
+        settings = [adam.rate.numpy(), adam.epsilon.numpy(), 1 - adam.beta1, 1 - adam.beta2]
         arguments = (
-            *_grouped(entries.latents, n_latents, entries.rows, entries.values),
-            inputs.numpy(),
-            errors.numpy(),
-            tuple(tensor.numpy() for tensor in encoder),
-            tuple(tensor.numpy() for tensor in decoder),
-            np.array([*adam.corrected(), 1 - adam.beta1, 1 - adam.beta2], np.float32),
-            bias_gradient,
+            tuple(tensor.numpy() for tensor in weight),
+            *(tensor.numpy() for tensor in (*slots, values, rows)),
+            np.array(settings, np.float32),
+            unit_norm,
         )
 
         def latents(first: int, last: int) -> None:
-            loops.update_latents(first, last, *arguments, *np.empty((2, width), np.float32))
+            loops.update_latents(first, last, *arguments)
 
-        threads = _threads_for((3 * len(entries.rows) + 16 * n_latents) * width)
+        n_latents, width = weight.value.shape
+        threads = _threads_for((values.numel() + 8 * n_latents) * width)
         # Many more pieces than threads, since some latents fire far more often than others.
         _share(latents, n_latents, 16 * threads - 15, threads)
-        return torch.from_numpy(bias_gradient)
+
+
+def _share_rows(loop: Callable[..., None], code: Code, *tensors: Tensor) -> None:
+    """Run a loop over the code's rows. The first of `tensors` is as wide as the decoder."""
+    arrays = [tensor.numpy() for tensor in (code.indices, code.values, *tensors)]
+    threads = _threads_for(code.values.numel() * tensors[0].shape[1])
+    _share(lambda *span: loop(*span, *arrays), len(code.values), 8 * threads - 7, threads)
 
 
 def _screening_pays(inputs: Tensor, n_latents: int, k: int) -> bool:
@@ -131,14 +149,6 @@ def _top_k_by_screening(
     return values, latents
 
 
-def _grouped(keys: Tensor, n_keys: int, others: Tensor, values: Tensor) -> tuple[ndarray, ...]:
-    """Where each key's run starts, then `others` and `values` sorted by key."""
-    starts = np.zeros(n_keys + 2, np.int64)
-    result = starts, np.empty(len(keys), np.int64), np.empty(len(keys), np.float32)
-    loops.group(keys.numpy(), others.numpy(), values.numpy(), *result)
-    return result
-
-
 def _threads_for(multiplications: int) -> int:
     threads = _taken_threads.get() or torch.get_num_threads()
     return max(1, min(threads, multiplications // _WORK_PER_THREAD))
@@ -146,7 +156,7 @@ def _threads_for(multiplications: int) -> int:
 
 @contextmanager
 def _taking_cores() -> Iterator[None]:
-    """After each operation, BLAS's and PyTorch's threads spin for milliseconds on our cores."""
+    """Limit BLAS and PyTorch to one thread, as their idle threads would spin on our cores."""
     if _taken_threads.get() is not None:
         yield
         return

@@ -57,7 +57,8 @@ def _rescore(
         for i in range(len(bias)):
             product = np.float32(sums[row, i]) + offset + offsets[i]
             bounds[i] = product * scale * scales[i] + bias[i]
-        # The likeliest come first, so that the k-th value is nearly known when the rest are tried.
+        # Try the latents with the highest bounds first. Their exact values then rule out most
+        # of the others, which the second round would otherwise compute.
         floor = _kth_largest_or_less(by_group, k, maxima)
         for _ in range(2):
             count = _take_above(bounds, floor, flags, found)
@@ -71,7 +72,7 @@ def _rescore(
 
 @compiled
 def _kth_largest_or_less(values: ndarray, k: int, maxima: ndarray) -> np.float32:
-    """Not below 0. If k columns each have one above a level, so do k values."""
+    """A level, 0 or more, that the largest values of k columns exceed, and so k values do."""
     maxima[:] = 0
     for line in range(len(values)):
         for i in range(len(maxima)):

@@ -189,7 +189,7 @@ class Probe(nn.Module):
         if manifest.sae is not None:
             names = [name for name in tensors if name.startswith("sae.")]
             weights = {name.removeprefix("sae."): tensors.pop(name) for name in names}
-            sae = assemble(manifest.sae[0], weights, path, manifest.sae[1])
+            sae = SparseAutoencoder._of(assemble(manifest.sae[0], weights, path, manifest.sae[1]))
         if not _consistent(record, sae):
             raise DamagedFileError(f"{root / CONFIG} contradicts itself. {_REMEDY}")
         width = math.prod(record.shape) if record.latents is None else len(record.latents)

@@ -51,3 +51,11 @@ def as_rows(chosen: Rows | Indices, length: int) -> Rows:
     if len(repeats := rows[1:][rows[1:] == rows[:-1]]):
         raise InputError(f"Row {repeats[0]} is chosen twice. A subset holds each row once.")
     return Rows(rows, rows + 1)
+
+
+def in_both(first: Rows, second: Rows) -> Rows:
+    edges = np.unique(np.concatenate([first.starts, first.stops, second.starts, second.stops]))
+    inside = np.ones(len(edges), bool)
+    for rows in (first, second):
+        inside &= rows.starts.searchsorted(edges, "right") > rows.stops.searchsorted(edges, "right")
+    return Rows(edges[inside], edges[1:][inside[:-1]])

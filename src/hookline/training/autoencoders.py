@@ -1,22 +1,31 @@
 """`train_sae` and `train_saes`."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from hookline._files import PathLike, as_path
-from hookline.coders import SparseAutoencoder, SparseAutoencoderConfig
+from hookline.coders import CoderConfig, SparseAutoencoder, SparseAutoencoderConfig
 from hookline.errors import InputError
-from hookline.store import Store
+from hookline.parallel import get_global_communicator
+from hookline.training.loop import Job, train
 from hookline.training.metrics import Destination
-from hookline.training.planning import Plan
-from hookline.training.trainer import Settings, Trainer
+from hookline.training.planning import (
+    Options,
+    Plan,
+    config_to_fine_tune,
+    make_recipe,
+    suited_config,
+)
+from hookline.training.rows import Data, RowSource
+from hookline.training.settings import Tuning
 
 
 def train_sae(
-    store: Store | PathLike,
+    store: Data,
     site: str | None = None,
     config: SparseAutoencoderConfig | None = None,
     *,
@@ -30,49 +39,106 @@ def train_sae(
     log_to: Destination | Sequence[Destination] = (),
     device: str | torch.device | None = None,
     memory: Literal["shared", "distributed"] | None = None,
+    latents: int | None = None,
+    k: int | None = None,
+    architecture: str | None = None,
+    subset: Any = None,
+    start_from: SparseAutoencoder | PathLike | None = None,
+    tuning: Tuning | None = None,
+    kernels: str = "auto",
 ) -> SparseAutoencoder:
-    """Train an autoencoder on a store's site. It takes and gives raw activations.
+    """Train an autoencoder, which takes and gives raw activations.
 
-    Under `torchrun` all ranks train it together, and each returns it whole.
+    Under `torchrun` all ranks train it together, and each returns it.
 
     Args:
-        config: The default is `choose_config(store, site)`, a TopK autoencoder.
+        store: A store or its path, a list of those, or a tensor or array of shape (rows, width).
+        config: In place of `latents`, `k` and `architecture`. The default is a TopK autoencoder
+            that suits the data.
         rows: How many to train on, over as many epochs as that takes.
         batch_size: Rows per step, over all ranks. This, `rows` and `learning_rate` default to
             values that suit the data.
-        holdout: The share of the store, by document, that is kept for evaluation.
+        holdout: The share of each store, by document, that is kept for evaluation.
         out: A folder for checkpoints, metrics and the autoencoder. The same call resumes a run
             there, or loads it if it has finished.
         checkpoint_every: Steps between checkpoints. The default goes by time.
         log_to: "tensorboard", "wandb", a function that takes a step's figures, or a list of those.
         memory: Load the column first, into one copy for the host ("shared") or a part on each rank
             ("distributed"). The default reads the store's files as it goes.
+        subset: The rows to use, as for a `Loader`. Those that are held out are still left out.
+        start_from: An SAE to fine-tune, or its folder or hub name.
+        kernels: "auto", "torch", "numba" or "triton".
     """
-    folder = None if out is None else as_path(out)
-    settings = Settings(
-        rows, batch_size, learning_rate, seed, holdout, checkpoint_every, log_to, device, memory
-    )
-    return Trainer(store, settings).train([((site, config), folder)])[0]
+    given = locals()
+    options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
+    shape = {"architecture": architecture, "latents": latents, "k": k}
+    return _train(store, {"": (site, config)}, out, options, shape)[""]
 
 
 def train_saes(
-    store: Store | PathLike,
-    plans: Mapping[str, Plan],
-    *,
-    out: PathLike | None = None,
-    **options: Any,
+    store: Data, plans: Mapping[str, Plan], *, out: PathLike | None = None, **options: Any
 ) -> dict[str, SparseAutoencoder]:
-    """Train several autoencoders from one pass over the store, each as `train_sae` would alone.
+    """Train several autoencoders from one pass over each site, each as `train_sae` would alone.
 
     `plans` maps a name, which is also its subfolder of `out`, to a site and a config; `plan_sweep`
-    makes one. `options` are those of `train_sae`.
+    makes one. `options` are those of `train_sae`, but for what a config says.
     """
     if not plans:
         raise InputError("There is nothing to train. Give at least one name, site and config.")
     for name in plans:
         if Path(name).name != name or name[:1] in ("", "."):
             raise InputError(f"{name!r} cannot name a subfolder. Use no slash and no leading dot.")
-    sweep = None if out is None else as_path(out)
-    jobs = [(plan, sweep and sweep / name) for name, plan in plans.items()]
-    saes = Trainer(store, Settings(**options)).train(jobs, sweep)
-    return dict(zip(plans, saes, strict=True))
+    if unknown := options.keys() - Options.__dataclass_fields__.keys():
+        raise InputError(f"train_saes has no option {min(unknown)!r}. Shapes go into the plans.")
+    return _train(store, plans, out, Options(**options), {})
+
+
+def _train(
+    data: Data,
+    plans: Mapping[str, Plan],
+    out: PathLike | None,
+    options: Options,
+    shape: dict[str, Any],
+) -> dict[str, SparseAutoencoder]:
+    """A plan whose name is empty trains in `out` itself."""
+    comm, jobs = get_global_communicator(), []
+    with comm.agree():
+        root = None if out is None else as_path(out)
+        options.check(has_folder=root is not None)
+        open_rows = cache(lambda site: options.open_rows(data, site))
+        for name, (site, config) in plans.items():
+            source = open_rows(site)
+            chosen = _config(source, config, options.start_from, **shape)
+            jobs.append(Job(source, make_recipe(source, chosen, options), root and root / name))
+    coders = train(jobs, options, comm, sweep=None if "" in plans else root)
+    return {name: SparseAutoencoder._of(coder) for name, coder in zip(plans, coders, strict=True)}
+
+
+def _config(
+    source: RowSource,
+    config: CoderConfig | None,
+    start_from: SparseAutoencoder | None,
+    architecture: str | None = None,
+    latents: int | None = None,
+    k: int | None = None,
+) -> CoderConfig:
+    if config is not None:
+        if not isinstance(config, SparseAutoencoderConfig):
+            raise InputError(
+                f"config is a {type(config).__name__}. Pass a SparseAutoencoderConfig."
+            )
+        if (architecture, latents, k) != (None, None, None):
+            raise InputError("A config already says latents, k and architecture. Give it or them.")
+    if start_from is None:
+        return config or suited_config(source, architecture or "topk", latents, k)
+    own = config_to_fine_tune(start_from, source, k)
+    asked = {"architecture": architecture, "n_learned_features": latents}
+    if config is not None and config != start_from.config:
+        asked = config.model_dump(exclude={"k", "prefixes", "l1_coefficient"})
+    for name, value in asked.items():
+        if value not in (None, getattr(own, name)):
+            raise InputError(
+                f"The SAE to start from is trained with {name} {getattr(own, name)!r}, which "
+                f"fine-tuning cannot make {value!r}. Leave that out."
+            )
+    return own if config in (None, start_from.config) else config or own

@@ -10,7 +10,7 @@ from types import ModuleType
 from hookline._extras import import_extra
 from hookline._files import write_atomically, writing
 from hookline.errors import InputError
-from hookline.training.recipe import Recipe
+from hookline.training.settings import Recipe
 
 METRICS = "metrics.jsonl"
 

@@ -1,29 +1,136 @@
-"""From a caller's arguments to checked recipes, before anything is read or written."""
+"""From a caller's arguments to checked recipes, before anything is written."""
 
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import product
 from numbers import Real
 from typing import Any
 
-from hookline._arguments import as_list, whole_number
-from hookline._files import PathLike
-from hookline.coders import Provenance, SparseAutoencoderConfig
-from hookline.coders.architectures import ARCHITECTURES, Penalised, Selecting
+import torch
+
+from hookline._arguments import as_list, check_choice, optional_whole_number, whole_number
+from hookline.coders import CoderConfig, SparseAutoencoder, SparseAutoencoderConfig
+from hookline.coders.applying import as_sae, check_fits
+from hookline.coders.architectures import architecture_named
 from hookline.errors import InputError
-from hookline.store import Column, Store, as_store
 from hookline.store.reader import matching_columns
-from hookline.training import choices
-from hookline.training.choices import choose_config
-from hookline.training.recipe import Recipe, count_steps
+from hookline.store.trees import digest
+from hookline.training.metrics import Destination, check_destinations
+from hookline.training.rows import MEMORY_TYPES, Data, LoaderRows, RowSource, count_steps, stores_in
+from hookline.training.settings import Recipe, Tuning, default_k
+from hookline.training.sparsity import SPARSITIES
 
 Plan = tuple[str | None, SparseAutoencoderConfig | None]
 """A site and a config. Either may be left to its default."""
 
+_ROWS_PER_LATENT = 96
+_ENOUGH_ROWS, _MOST_EPOCHS = 400_000, 30
+
+
+@dataclass
+class Options:
+    """`train_sae`'s options, checked as far as that is possible without the rows."""
+
+    rows: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    seed: int = 0
+    holdout: float = 0.05
+    checkpoint_every: int | None = None
+    log_to: Destination | Sequence[Destination] = ()
+    device: str | torch.device | None = None
+    memory: str | None = None
+    subset: Any = None
+    start_from: Any = None
+    tuning: Tuning | None = None
+    kernels: str = "auto"
+
+    def check(self, has_folder: bool) -> None:
+        self.seed = whole_number("seed", self.seed, least=0)
+        for name in ("rows", "batch_size", "checkpoint_every"):
+            setattr(self, name, optional_whole_number(name, getattr(self, name)))
+        rate = self.learning_rate
+        if not (rate is None or (isinstance(rate, Real) and 0 < rate < math.inf)):
+            raise InputError(f"learning_rate is {rate!r}. Give a number above 0.")
+        if not isinstance(self.tuning, Tuning | None):
+            raise InputError(f"tuning is a {type(self.tuning).__name__}. Give a hookline.Tuning.")
+        if self.memory is not None:
+            check_choice("memory", self.memory, MEMORY_TYPES)
+        if self.checkpoint_every and not has_folder:
+            raise InputError("Checkpoints go into the run's folder. Give out= too.")
+        check_destinations(as_list(self.log_to), has_folder)
+        if self.start_from is not None:
+            self.start_from = as_sae(self.start_from)
+
+    def open_rows(self, data: Data, site: str | None, writes: str | None = None) -> RowSource:
+        stores = stores_in(data)
+        if not stores and self.holdout not in (0, Options.holdout):
+            raise InputError("Nothing of a tensor is held out. Pass only its rows to train on.")
+        if site is None and stores and self.start_from is not None:
+            site = next((s for s in stores[0].sites if s == self.start_from.provenance.site), None)
+        choices = {name: getattr(self, name) for name in ("subset", "holdout", "seed", "memory")}
+        return LoaderRows(stores or data, site, writes, **choices)
+
+
+def choose_config(
+    store: Data,
+    site: str | None = None,
+    *,
+    architecture: str = "topk",
+    latents: int | None = None,
+    k: int | None = None,
+    prefixes: Sequence[int] = (),
+    l1_coefficient: float | None = None,
+    n_components: int | None = None,
+) -> SparseAutoencoderConfig:
+    """A config for `site`, with as many latents as there are rows to train."""
+    return suited_config(
+        LoaderRows(store, site),
+        architecture,
+        latents,
+        k,
+        prefixes=prefixes,
+        l1_coefficient=l1_coefficient,
+        n_components=n_components,
+    )
+
+
+def suited_config(
+    source: RowSource, architecture: str, latents: int | None, k: int | None, **rest: Any
+) -> SparseAutoencoderConfig:
+    width = max(source.shapes[0][-1:], default=1)
+    latents, k = optional_whole_number("latents", latents), optional_whole_number("k", k)
+    if latents is None:
+        latents = width * _power_of_two(source.total / _ROWS_PER_LATENT / max(width, 1), 2, 32)
+        latents = max(latents, 2 * (k or 0), *rest.get("prefixes", ()))
+    takes_k = "k" in architecture_named(architecture).options
+    if k is None and takes_k and rest.get("l1_coefficient") is None:
+        k = default_k(width, latents)
+    return SparseAutoencoderConfig(
+        n_input_features=width, n_learned_features=latents, architecture=architecture, k=k, **rest
+    )
+
+
+def config_to_fine_tune(
+    sae: SparseAutoencoder, source: RowSource, k: int | None = None
+) -> SparseAutoencoderConfig:
+    """The SAE's own. One that names no sparsity is held to what it has on these rows."""
+    fields = sae.config.model_dump()
+    if fields["architecture"] == "gated":
+        fields["architecture"] = "jumprelu"
+    if k is not None:
+        fields |= {"k": k, "l1_coefficient": None}
+    elif fields["k"] is None and fields["l1_coefficient"] is None and len(source):
+        with torch.no_grad():
+            values = sae.encode_sparse(source.sample(1024, 0).inputs).values
+        fields["k"] = max(1, round(float(values.count_nonzero(-1).float().mean())))
+    return SparseAutoencoderConfig(**fields)
+
 
 def plan_sweep(
-    store: Store | PathLike,
+    store: Data,
     sites: str | Sequence[str] = (),
     architectures: str | Sequence[str] = (),
     latents: int | Sequence[int] = (),
@@ -34,103 +141,107 @@ def plan_sweep(
 
     `options` go to `choose_config`.
     """
-    store = as_store(store)
+    columns: Sequence[str] = as_list(sites or "rows")
+    if stores := stores_in(store):
+        columns = matching_columns(stores[0], as_list(sites or ())) or [stores[0].choose_site(None)]
     plans: dict[str, Plan] = {}
     for site, architecture, width, k in product(
-        matching_columns(store, as_list(sites or ())) or [store.choose_site(None)],
+        columns,
         as_list(architectures) or ["topk"],
         as_list(latents) or [None],
         as_list(ks) or [None],
     ):
         config = choose_config(
-            store, site, architecture=architecture, latents=width, k=k, **options
+            stores or store, site, architecture=architecture, latents=width, k=k, **options
         )
         safe_site = re.sub(r"[^\w.]+", "_", site).lstrip(".")
         name = f"{safe_site}-{architecture}-{config.n_learned_features}"
         name += f"-k{config.k}" if config.k else ""
-        while plans.get(name, (site, config)) != (site, config):
+        plan = site if stores or sites else None, config
+        while plans.get(name, plan) != plan:
             name += "_"
-        plans[name] = site, config
+        plans[name] = plan
     return plans
 
 
-def make_recipe(
-    store: Store,
-    plan: Plan,
-    available: int,
-    *,
-    rows: int | None,
-    batch_size: int | None,
-    learning_rate: float | None,
-    seed: int,
-    holdout: float,
-) -> Recipe:
-    """`available` is the number of rows that are not held out."""
-    site = store.choose_site(plan[0])
-    config = choose_config(store, site) if plan[1] is None else plan[1]
-    _check_trainable(config)
-    _check_column(store[site], config)
+def make_recipe(source: RowSource, config: CoderConfig, options: Options) -> Recipe:
+    tuning, available = options.tuning or Tuning(), len(source)
+    identity = source.identity()
+    _check_config(config, tuning)
+    _check_shapes(source, config, identity["provenance"].site or "rows")
     if available < 2:
-        raise InputError(f"{store.path} has {available} row(s) to train on. Collect more.")
-    rows = choices.default_rows(available) if rows is None else whole_number("rows", rows)
-    if batch_size is None:
-        batch_size = choices.default_batch_size(rows)
-    batch_size = min(whole_number("batch_size", batch_size), available)
+        raise InputError(
+            f"There are {available} row(s) to train on, of {source.total:,}. Give more, or hold "
+            "out fewer."
+        )
+    if tuning.order == "blocked" and (options.memory or identity["stored_dtype"] == "tensor"):
+        raise InputError("The blocked order is for rows on disk. Leave the tuning's order out.")
+    # One pass, or several over a small store.
+    rows = options.rows or max(available, min(_ENOUGH_ROWS, _MOST_EPOCHS * available))
+    # A short run gains more from further steps than from larger ones.
+    batch_size = min(options.batch_size or _power_of_two(rows**0.5, 32, 4096), available)
     steps = count_steps(rows, available, batch_size)
-    if learning_rate is None:
-        learning_rate = choices.default_learning_rate(config, steps)
-    if not (isinstance(learning_rate, Real) and 0 < learning_rate < math.inf):
-        raise InputError(f"learning_rate is {learning_rate!r}. Give a number above 0.")
-    provenance = Provenance(
-        model=store.provenance.model,
-        revision=store.provenance.revision,
-        site=site,
-        store_fingerprint=store.fingerprint,
-        holdout=holdout,
-        seed=seed,
-    )
+    # Higher for narrow inputs, whose weights are larger, and lower for long runs.
+    rate = 4e-3 * (768 / max(config.n_input_features, 48)) ** 0.5 * min(1, (500 / steps) ** 0.5)
+    if (sae := options.start_from) is not None:
+        origin, rate = identity["provenance"], rate / 10
+        check_fits(sae, config.n_input_features, origin.model, origin.site)
+        identity["start_from"] = f"{digest(sae.state_dict()):016x}"
+    identity["order"] = tuning.order or identity["order"]
     return Recipe(
-        config=config,
-        provenance=provenance,
-        stored_dtype=store[site].stored_dtype,
+        config=config,  # type: ignore[arg-type]
         rows=rows,
         batch_size=batch_size,
-        learning_rate=learning_rate,
+        learning_rate=options.learning_rate or float(f"{rate:.3g}"),
         steps=steps,
+        tuning=tuning,
+        **identity,
     )
 
 
-def _check_trainable(config: SparseAutoencoderConfig) -> None:
-    if not isinstance(config, SparseAutoencoderConfig):
-        raise InputError(f"config is a {type(config).__name__}. Pass a SparseAutoencoderConfig.")
-    trainable = [name for name, a in ARCHITECTURES.items() if isinstance(a, Selecting | Penalised)]
-    if config.architecture not in trainable:
+def memory_needed(recipe: Recipe, ranks: int) -> tuple[int, int]:
+    """Bytes on one rank: those that a run holds throughout, and the most that a step adds."""
+    config, n_in, n_out = recipe.config, recipe.config.n_input_features, recipe.config.output_width
+    latents = -(-config.n_learned_features // ranks)
+    # Two float32 matrices, each with Adam's two moments.
+    held = 12 * latents * (n_in + n_out) * (config.n_components or 1)
+    terms = len(recipe.prefixes) + 1 + bool(recipe.auxiliary_k)
+    slots = (recipe.slots + recipe.auxiliary_k) * (48 + 48 * terms + 12 * ranks)
+    batch = recipe.batch_size * (slots + 32 * n_in + 8 * terms * n_out)
+    tiles = 12 * min(latents * max(recipe.batch_size, n_in, n_out), 1 << 25)
+    return held, 4 * latents * max(n_in, n_out) + batch + tiles
+
+
+def _power_of_two(at_most: float, lowest: int, highest: int) -> int:
+    return 2 ** int(math.log2(min(max(at_most, lowest), highest)))
+
+
+def _check_config(config: CoderConfig, tuning: Tuning) -> None:
+    if config.architecture not in SPARSITIES:
         raise InputError(
             f"Hookline loads and runs {config.architecture} autoencoders, but does not train them. "
-            f"Choose from: {', '.join(trainable)}."
+            f"Choose from: {', '.join(SPARSITIES)}."
         )
+    if tuning.auxiliary_weight and SPARSITIES[config.architecture].has_penalty:
+        raise InputError("AuxK is for topk and batchtopk. Leave auxiliary_weight out.")
+    if tuning.slots and tuning.slots < (config.k or 0):
+        raise InputError(f"{tuning.slots} slots cannot hold k = {config.k} latents. Give more.")
 
 
-def _check_column(column: Column, config: SparseAutoencoderConfig) -> None:
-    if not column.dtype.is_floating_point:
-        raise InputError(
-            f"Column {column.name!r} holds {column.dtype}, not activations. Choose a site."
-        )
-    found = tuple(column.shape[1:])
+def _check_shapes(source: RowSource, config: CoderConfig, site: str) -> None:
     components = () if config.n_components is None else (config.n_components,)
-    expected = (*components, config.n_input_features)
-    if found == expected:
-        return
-    if len(found) == 1:
-        remedy = f"Give it n_input_features={found[0]} and no n_components."
-    else:
-        remedy = 'Collect one vector per row (rows="tokens", or a pooling)'
-        remedy += (
-            f", or give n_components={found[0]} and n_input_features={found[1]} to train an "
-            "autoencoder for each index of the first axis."
-            if len(found) == 2
-            else "."
+    widths = config.n_input_features, config.output_width
+    for found, expected in zip(source.shapes, ((*components, w) for w in widths), strict=True):
+        if found == expected:
+            continue
+        remedy = 'Give one vector per row (collect with rows="tokens" or a pooling, or reshape)'
+        if len(found) == 1:
+            remedy = f"Give it n_input_features={found[0]} and no n_components"
+        elif len(found) == 2:
+            remedy += (
+                f", or give n_components={found[0]} and n_input_features={found[1]} to train an "
+                "autoencoder for each index of the first axis"
+            )
+        raise InputError(
+            f"The rows of {site!r} have shape {found}, and the SAE takes {expected}. {remedy}."
         )
-    raise InputError(
-        f"The rows of {column.name!r} have shape {found}, and the SAE takes {expected}. {remedy}"
-    )

@@ -9,68 +9,82 @@ from typing import Literal
 import pydantic
 
 from hookline._files import claim_folder, locked
-from hookline._sealed import read_sealed, write_sealed
-from hookline.coders import SparseAutoencoder, formats
+from hookline._sealed import json_checksum, read_sealed, write_sealed
+from hookline.coders import Coder
 from hookline.coders.formats import native
-from hookline.errors import DamagedFileError
+from hookline.coders.formats.checkpoint import RUN_RECORD, committed
+from hookline.errors import DamagedFileError, InputError
 from hookline.parallel import Communicator
-from hookline.training.recipe import Recipe
+from hookline.training.settings import Recipe
 
-VERSION = 1
-RECORD = "training.json"
+VERSION = 2
 CHECKPOINTS = "checkpoints"
 _REMEDY = "Restore it from a copy, or delete {folder} to train from the start."
 
 
-class _Record(pydantic.BaseModel, frozen=True, extra="forbid"):
-    version: Literal[1] = 1
+class Record(pydantic.BaseModel, frozen=True, extra="forbid"):
+    version: Literal[1, 2] = 2
     recipe: Recipe
-    finished: bool
+    recipe_checksum: str | None = None
+    """What checkpoints know the run by. It is stored, so that new fields cannot change it."""
+    finished: bool = False
+
+    def checksum_of_recipe(self) -> str:
+        given = self.recipe.model_dump(mode="json", exclude_defaults=True)
+        return self.recipe_checksum or json_checksum(given)
 
 
 @contextmanager
-def owning(folder: Path, recipe: Recipe, comm: Communicator) -> Iterator[bool]:
-    """Be the only trainer in `folder`, and yield whether its run has finished. Collective."""
+def owning(folder: Path, recipe: Recipe, comm: Communicator) -> Iterator[Record]:
+    """Be the only trainer in `folder`, and yield the record of its run. Collective."""
     with ExitStack() as lock:
-        finished = False
         with comm.agree():
-            if comm.get_rank() == 0:
-                # A finished run needs no lock, so its folder may be read-only.
-                finished = _has_finished(folder, recipe) or _take(folder, recipe, lock)
-        yield comm.broadcast_object(finished)
+            record = _take(folder, recipe, lock) if comm.get_rank() == 0 else None
+        yield comm.broadcast_object(record)  # type: ignore[misc]
 
 
-def _take(folder: Path, recipe: Recipe, lock: ExitStack) -> bool:
-    if not (folder / RECORD).exists():
-        claim_folder(folder, "a training run")
+def _take(folder: Path, recipe: Recipe, lock: ExitStack) -> Record:
+    # A finished run needs no lock, so its folder may be read-only.
+    if (record := _begun(folder, recipe)) and record.finished:
+        return record
+    claim_folder(folder, "a training run", record=RUN_RECORD)
     lock.enter_context(locked(folder))
-    if not (folder / RECORD).exists():
-        write_sealed(folder / RECORD, _Record(recipe=recipe, finished=False))
-    return _has_finished(folder, recipe)
+    if not (record := _begun(folder, recipe)):
+        record = Record(recipe=recipe, recipe_checksum=Record(recipe=recipe).checksum_of_recipe())
+        write_sealed(folder / RUN_RECORD, record)
+    return record
 
 
-def _has_finished(folder: Path, recipe: Recipe) -> bool:
-    if not (folder / RECORD).exists():
-        return False
+def _begun(folder: Path, recipe: Recipe) -> Record | None:
+    """The record of a run that has left weights here, which must be a run of `recipe`."""
+    if not (folder / RUN_RECORD).exists():
+        return None
     remedy = _REMEDY.format(folder=folder)
-    record = read_sealed(folder / RECORD, _Record, version=VERSION, remedy=remedy)
-    recipe.check_matches(record.recipe, folder)
-    return record.finished
+    record = read_sealed(folder / RUN_RECORD, Record, version=VERSION, remedy=remedy)
+    if not (
+        record.finished or committed(folder / CHECKPOINTS) or (folder / native.WEIGHTS).exists()
+    ):
+        return None
+    if changes := recipe.changes_since(record.recipe):
+        raise InputError(
+            f"{folder} holds a run with other settings or rows: {'; '.join(changes)}. Give the "
+            "same ones to carry on with it, or choose another folder."
+        )
+    return record
 
 
-def load_finished(folder: Path, recipe: Recipe) -> SparseAutoencoder:
+def load_finished(folder: Path, recipe: Recipe, *, mapped: bool) -> Coder:
     remedy = _REMEDY.format(folder=folder)
     if not (folder / native.CONFIG).exists():
         raise DamagedFileError(f"The run finished, but {folder / native.CONFIG} is gone. {remedy}")
-    sae = native.read(folder, remedy)
-    if (sae.config, sae.provenance) != (recipe.config, recipe.provenance):
+    coder = native.read(folder, remedy, mapped=mapped)
+    if (coder.config, coder.provenance) != (recipe.config, recipe.provenance):
         raise DamagedFileError(f"The SAE in {folder} is not the one trained there. {remedy}")
-    return sae
+    return coder
 
 
-def finish(folder: Path, recipe: Recipe, sae: SparseAutoencoder, comm: Communicator) -> None:
-    with comm.agree():
-        if comm.get_rank() == 0:
-            formats.write(sae, folder)
-            write_sealed(folder / RECORD, _Record(recipe=recipe, finished=True))
-            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+def finish(folder: Path, record: Record) -> None:
+    """Once the weights are there, mark the run as finished."""
+    done = {"version": VERSION, "finished": True}
+    write_sealed(folder / RUN_RECORD, record.model_copy(update=done))
+    shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)

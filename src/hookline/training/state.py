@@ -1,85 +1,112 @@
-"""One autoencoder's weights under training, and the SAE that they stand for."""
+"""A coder under training: its weights, their optimiser, and the units that they work in."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from hookline.coders.architectures import Penalised, architecture_named
+from hookline.coders.architectures import architecture_named
+from hookline.coders.formats.checkpoint import share_of
 from hookline.kernels import Kernels, Weight
 from hookline.parallel import Communicator
-from hookline.training.recipe import Recipe
-from hookline.training.scaling import Scaling
-from hookline.training.starting import calibrate, first_directions
+from hookline.training.settings import Recipe
+
+_KEPT_MISSES = 256
 
 
-def share_of(total: int, rank: int, ranks: int) -> slice:
-    return slice(total * rank // ranks, total * (rank + 1) // ranks)
+class Units(NamedTuple):
+    """Training centres its rows and scales them to a variance of 1, so one recipe suits all."""
+
+    mean: Tensor
+    scale: Tensor
+    limit: Tensor
+    """The norm, after scaling, beyond which a row is an outlier."""
+
+    def scaled(self, rows: Tensor) -> Tensor:
+        return (rows - self.mean).div_(self.scale)
+
+    def weights(self, scaled: Tensor) -> Tensor:
+        """Each row's weight in the loss: 1, but an outlier counts only as a row at the limit."""
+        return (self.limit / scaled.norm(dim=1)).clamp_(max=1).square_()
+
+
+class Whitening(NamedTuple):
+    """The encoder's input is partly whitened: its few strongest directions are shrunk.
+
+    They hold most of the variance, and would otherwise be learned long before the weak ones.
+    """
+
+    axes: Tensor
+    """(width, R): the directions of most variance."""
+    shrinkage: Tensor
+    """(R, width): the same directions, each times the share of it that is taken away."""
+
+    def apply(self, rows: Tensor, kernels: Kernels) -> Tensor:
+        excess = kernels.multiply(rows, self.axes, self.shrinkage)
+        return torch.sub(rows, excess, out=excess)
 
 
 @dataclass
 class State:
-    """In `scaling`'s units. A rank holds only its `share` of the latents, and their moments."""
+    """A rank holds only its `share` of the latents. A checkpoint holds every tensor here."""
 
     share: slice
-    scaling: Scaling
+    inputs: Units
+    targets: Units
+    whitening: Whitening
     encoder: Weight
     decoder: Weight
+    """Its rows have unit norm."""
+    lengths: Tensor
+    """Factors on the decoder's rows: 1, unless a TopK SAE with other norms is fine-tuned."""
     vectors: dict[str, Weight]
+    """The encoder's `bias`, and the architecture's own."""
+    decoder_bias: Weight
     idle: Tensor
     """For each latent, the rows seen since it last fired."""
-    decoder_bias: Weight
     log_coefficient: Tensor
     """The log of the penalty's weight, in two parts: accumulated, and for the latest batch."""
+    misses: Tensor
+    """Inputs of badly reconstructed rows, each followed by what was missed of its target."""
 
     @classmethod
-    def start(
-        cls,
-        recipe: Recipe,
-        sample: Tensor,
-        scaling: Scaling,
-        kernels: Kernels,
-        comm: Communicator,
-    ) -> "State":
-        """The same autoencoder at any number of ranks: each draws it whole and keeps its share."""
-        config, k = recipe.config, recipe.k
-        n_latents = config.n_learned_features
-        directions = first_directions(sample, scaling, n_latents, recipe.seed, kernels)
-        gain, cutoff = calibrate(directions, sample, scaling, k, kernels)
-        share = share_of(n_latents, comm.get_rank(), comm.get_size())
-        directions = directions[share].clone()
-
-        architecture = architecture_named(config.architecture)
-        starts = {"bias": 0.0, **architecture.learned, **architecture.tracked}
-        vectors = {name: directions.new_full((len(directions),), x) for name, x in starts.items()}
-        architecture.start(vectors, cutoff)
-        coefficient = 1.0
-        if isinstance(architecture, Penalised):
-            coefficient = architecture.first_coefficient(cutoff)
+    def blank(cls, recipe: Recipe, device: torch.device, comm: Communicator) -> Self:
+        """Tensors of the right shapes, for `start` or a checkpoint to fill."""
+        config, tuning = recipe.config, recipe.tuning
+        share = share_of(config.n_learned_features, comm.get_rank(), comm.get_size())
+        n, n_in, n_out = share.stop - share.start, config.n_input_features, config.output_width
+        # Whitening a sixth of the directions does as well as all, for a third of the work.
+        n_axes = min(n_in // 6, tuning.whitening_axes) if tuning.whiten else 0
+        names = ["bias", *architecture_named(config.architecture).vector_names]
+        zeros = partial(torch.zeros, dtype=torch.float32, device=device)
         return cls(
             share,
-            scaling,
-            encoder=Weight.of(gain * directions),
-            decoder=Weight.of(directions),
-            vectors={name: Weight.of(vector) for name, vector in vectors.items()},
-            idle=torch.zeros_like(vectors["bias"], dtype=torch.int64),
-            decoder_bias=Weight.of(torch.zeros_like(scaling.mean)),
-            log_coefficient=directions.new_tensor([coefficient, 1.0]).log(),
+            inputs=Units(zeros(n_in), zeros(()) + 1, zeros(()) + torch.inf),
+            targets=Units(zeros(n_out), zeros(()) + 1, zeros(()) + torch.inf),
+            whitening=Whitening(zeros(n_in, n_axes), zeros(n_axes, n_in)),
+            encoder=Weight.of(zeros(n, n_in)),
+            decoder=Weight.of(zeros(n, n_out)),
+            lengths=zeros(n) + 1,
+            vectors={name: Weight.of(zeros(n)) for name in names},
+            decoder_bias=Weight.of(zeros(n_out)),
+            idle=zeros(n).long(),
+            log_coefficient=zeros(2),
+            misses=zeros(_KEPT_MISSES, n_in + n_out),
         )
-
-    def vector_values(self) -> dict[str, Tensor]:
-        return {name: weight.value for name, weight in self.vectors.items()}
 
     def per_latent(self) -> dict[str, Tensor]:
         """Every tensor whose first axis is this rank's share of the latents."""
         weights = {"encoder": self.encoder, "decoder": self.decoder, **self.vectors}
-        return {"idle": self.idle, **_flattened(weights)}
+        return {"idle": self.idle, "lengths": self.lengths, **_flattened(weights)}
 
     def replicated(self) -> dict[str, Tensor]:
         """Every other tensor: these are the same on all ranks."""
-        groups = _flattened({"scaling": self.scaling, "decoder_bias": self.decoder_bias})
-        return {"log_coefficient": self.log_coefficient, **groups}
+        units = {"inputs": self.inputs, "targets": self.targets, "whitening": self.whitening}
+        groups = _flattened(units | {"decoder_bias": self.decoder_bias})
+        return {"log_coefficient": self.log_coefficient, "misses": self.misses, **groups}
 
     def drop_moments(self) -> None:
         """End training, which makes room for the exported copy."""
@@ -87,25 +114,8 @@ class State:
         self.encoder = Weight(self.encoder.value, nothing, nothing)
         self.decoder = Weight(self.decoder.value, nothing, nothing)
 
-    def export(
-        self, subtract_bias: bool, kernels: Kernels, comm: Communicator
-    ) -> dict[str, Tensor]:
-        """The whole autoencoder's state dict, for raw activations. Directions keep unit norm."""
-        mean, scale = self.scaling.mean, self.scaling.scale
-        encoder = self.scaling.whiten(self.encoder.value, kernels)
-        vectors = {name: scale * value for name, value in self.vector_values().items()}
-        offset = scale * self.decoder_bias.value
-        bias = vectors.pop("bias") + encoder @ (offset if subtract_bias else -mean)
-        return {
-            "tied_bias": mean + offset,
-            "encoder.weight": comm.all_gather(encoder),
-            "encoder.bias": comm.all_gather(bias),
-            "decoder.weight": comm.all_gather(self.decoder.value).T,
-            **{name: comm.all_gather(vector) for name, vector in vectors.items()},
-        }
 
-
-def _flattened(groups: Mapping[str, Weight | Scaling]) -> dict[str, Tensor]:
+def _flattened(groups: Mapping[str, Any]) -> dict[str, Tensor]:
     return {
         f"{name}.{field}": tensor
         for name, group in groups.items()

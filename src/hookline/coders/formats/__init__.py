@@ -1,22 +1,20 @@
 """SAE files: Hookline's own, and those of other libraries."""
 
-from pathlib import Path
-
 from hookline._files import PathLike, as_path
+from hookline.coders.coder import Coder
 from hookline.coders.formats import native, saelens, sparsify
 from hookline.coders.formats.files import saving
 from hookline.coders.formats.loading import load
 from hookline.coders.formats.weights import not_finite
-from hookline.coders.model import SparseAutoencoder
 from hookline.errors import InputError
 
-__all__ = ["load", "save", "write"]
+__all__ = ["load", "save"]
 
 _WRITERS = {"hookline": native, "saelens": saelens, "sparsify": sparsify}
 
 
 def save(
-    sae: SparseAutoencoder, folder: PathLike, format: str = "hookline", *, overwrite: bool = False
+    sae: Coder, folder: PathLike, format: str = "hookline", *, overwrite: bool = False
 ) -> None:
     """Write `sae` to a new or empty folder, or with `overwrite` over an SAE of that format."""
     if format not in _WRITERS:
@@ -30,10 +28,3 @@ def save(
     names = writer.CONFIG, writer.WEIGHTS
     with saving(as_path(folder), *names, "the SAE", overwrite=overwrite) as draft:
         writer.write(sae, draft)
-
-
-def write(sae: SparseAutoencoder, folder: PathLike) -> None:
-    """Write Hookline's format into a folder that the caller owns, whatever it holds."""
-    names = native.CONFIG, native.WEIGHTS
-    with saving(Path(folder), *names, "the SAE", overwrite=True, owned=True) as draft:
-        native.write(sae, draft)

@@ -28,6 +28,10 @@ class Seal(pydantic.BaseModel, frozen=True, extra="forbid"):
     bytes: int
     checksum: str
 
+    @classmethod
+    def of(cls, path: Path) -> "Seal":
+        return cls(bytes=path.stat().st_size, checksum=file_checksum(path))
+
 
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
@@ -41,7 +45,7 @@ def write_tensors(
         raise
     # safetensors makes files that only their owner can read, whatever the umask.
     path.chmod(path.parent.stat().st_mode & 0o666)
-    return Seal(bytes=path.stat().st_size, checksum=file_checksum(path))
+    return Seal.of(path)
 
 
 def read_tensors(path: Path, remedy: str, seal: Seal | None = None) -> dict[str, Tensor]:
@@ -90,19 +94,19 @@ def check_shapes(
 
 @contextmanager
 def saving(
-    folder: Path, config: str, weights: str, what: str, *, overwrite: bool, owned: bool = False
+    folder: Path, config: str, weights: str, what: str, *, overwrite: bool
 ) -> Iterator[Path]:
     """Yield a draft folder, whose two files then move to `folder`.
 
-    `folder` must be new, empty, or hold such a pair already; with `owned` it may hold anything.
-    Replacing a different pair needs `overwrite`.
+    `folder` must be new, empty, or hold such a pair already. Replacing a different pair needs
+    `overwrite`.
     """
     present = [name for name in (config, weights) if (folder / name).exists()]
     # One name does not show whose folder it is: several libraries call their config cfg.json, and
     # SAEs and probes both use weights.safetensors. Weights with no JSON file beside them are ours
     # all the same, left by a crash before the config was moved in.
     ours = weights in present and (config in present or not any(folder.glob("*.json")))
-    claim_folder(folder, what, lambda entry: ours or owned)
+    claim_folder(folder, what, lambda entry: ours)
     with _draft(folder) as draft:
         yield draft
         changed = [n for n in present if not filecmp.cmp(draft / n, folder / n, shallow=False)]

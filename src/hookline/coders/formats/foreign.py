@@ -9,10 +9,10 @@ import pydantic
 import safetensors
 from torch import Tensor
 
+from hookline.coders.coder import Coder
 from hookline.coders.config import Provenance, SparseAutoencoderConfig
 from hookline.coders.formats.files import check_shapes, write_tensors
 from hookline.coders.formats.weights import REMEDY, shapes_of
-from hookline.coders.model import SparseAutoencoder
 from hookline.errors import DamagedFileError, InputError
 
 Names = Mapping[str, str]
@@ -44,7 +44,7 @@ def as_ours(
     return {names[name]: _turned(name, tensor) for name, tensor in tensors.items()}
 
 
-def as_theirs(sae: SparseAutoencoder, names: Names, library: str) -> dict[str, Tensor]:
+def as_theirs(sae: Coder, names: Names, library: str) -> dict[str, Tensor]:
     if sae.config.n_components is not None:
         raise InputError(
             f"This SAE has n_components={sae.config.n_components}, and {library}'s files hold one "

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from hookline.coders.coder import Coder
 from hookline.coders.config import Provenance
 from hookline.coders.formats import foreign, saelens
 from hookline.coders.formats.weights import REMEDY, assemble
-from hookline.coders.model import SparseAutoencoder
 from hookline.errors import DamagedFileError
 from hookline.models.names import site_of_hook
 
@@ -23,7 +23,7 @@ _RELEASE = re.compile(r"gemma-scope-(\d+b)-(pt|it)-([a-z]+)(?:.*\blayer_(\d+))?"
 _DAMAGE = (OSError, ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error)
 
 
-def read(path: Path) -> SparseAutoencoder:
+def read(path: Path) -> Coder:
     provenance = _provenance(path)
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:

@@ -6,13 +6,23 @@ from pathlib import Path, PurePath
 
 from hookline._console import first_few
 from hookline._files import PathLike, as_path
-from hookline.coders.formats import foreign, gemma_scope, hub, native, saelens, sparsify, state_dict
+from hookline.coders.coder import Coder
+from hookline.coders.formats import (
+    checkpoint,
+    foreign,
+    gemma_scope,
+    hub,
+    native,
+    saelens,
+    sparsify,
+    state_dict,
+)
 from hookline.coders.formats.weights import REMEDY
-from hookline.coders.model import SparseAutoencoder
 from hookline.errors import DamagedFileError, InputError
 
 _READERS = {
     native.CONFIG: native.read,
+    checkpoint.MANIFEST: checkpoint.read,
     saelens.WEIGHTS: saelens.read,
     sparsify.WEIGHTS: sparsify.read,
     gemma_scope.WEIGHTS: lambda folder: gemma_scope.read(folder / gemma_scope.WEIGHTS),
@@ -20,7 +30,7 @@ _READERS = {
 _PARTS = (*_READERS, native.WEIGHTS, foreign.CONFIG, saelens.SCALER)
 
 
-def load(source: PathLike) -> SparseAutoencoder:
+def load(source: PathLike) -> Coder:
     """Read an SAE of any known format from a folder, a file or a hub name."""
     path = as_path(source)
     if not path.exists():
@@ -42,15 +52,16 @@ def load(source: PathLike) -> SparseAutoencoder:
     )
 
 
-def _read_folder(folder: Path) -> SparseAutoencoder:
+def _read_folder(folder: Path) -> Coder:
     names = sorted(entry.name for entry in folder.iterdir())
     for name, read in _READERS.items():
         if name in names:
             return read(folder)
-    if "training.json" in names and native.WEIGHTS not in names:
+    if checkpoint.RUN_RECORD in names and native.WEIGHTS not in names:
+        saved = checkpoint.committed(folder / "checkpoints")
         raise InputError(
             f"{folder} holds a training run but no {native.CONFIG}. Run the command that began "
-            "it again, to finish it."
+            "it again, to finish it" + (f", or load the checkpoint {saved[-1]}." if saved else ".")
         )
     if "probe.json" in names:
         raise InputError(f"{folder} holds a probe, not an SAE. Give an SAE's folder.")

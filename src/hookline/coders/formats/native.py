@@ -6,10 +6,10 @@ from typing import Literal
 import pydantic
 
 from hookline._sealed import read_sealed, write_sealed
-from hookline.coders.config import Provenance, SparseAutoencoderConfig
-from hookline.coders.formats.files import WEIGHTS, Seal, read_tensors, write_tensors
+from hookline.coders.coder import Coder
+from hookline.coders.config import CoderConfig, Provenance, SparseAutoencoderConfig
+from hookline.coders.formats.files import WEIGHTS, Seal, mapped_tensors, write_tensors
 from hookline.coders.formats.weights import REMEDY, assemble
-from hookline.coders.model import SparseAutoencoder
 
 CONFIG = "sae.json"
 VERSION = 1
@@ -23,13 +23,19 @@ class _Manifest(pydantic.BaseModel, frozen=True, extra="forbid"):
     weights: Seal
 
 
-def write(sae: SparseAutoencoder, folder: Path) -> None:
-    seal = write_tensors(folder / WEIGHTS, sae.state_dict())
-    manifest = _Manifest(config=sae.config, provenance=sae.provenance, weights=seal)
-    write_sealed(folder / CONFIG, manifest)
+def write(sae: Coder, folder: Path) -> None:
+    describe(folder, sae.config, sae.provenance, write_tensors(folder / WEIGHTS, sae.state_dict()))
 
 
-def read(folder: Path, remedy: str = REMEDY) -> SparseAutoencoder:
+def describe(folder: Path, config: CoderConfig, provenance: Provenance, weights: Seal) -> None:
+    write_sealed(folder / CONFIG, _Manifest(config=config, provenance=provenance, weights=weights))  # type: ignore[arg-type]
+
+
+def read(folder: Path, remedy: str = REMEDY, *, mapped: bool = False) -> Coder:
+    """With `mapped` the weights stay in the file, and take memory only as the system's cache."""
     manifest = read_sealed(folder / CONFIG, _Manifest, version=VERSION, remedy=remedy)
-    weights = read_tensors(folder / WEIGHTS, remedy, manifest.weights)
-    return assemble(manifest.config, weights, folder / WEIGHTS, manifest.provenance)
+    with mapped_tensors(folder / WEIGHTS, remedy, manifest.weights) as weights:
+        if mapped:
+            return Coder.from_weights(manifest.config, weights, manifest.provenance)
+        copies = {name: tensor.clone() for name, tensor in weights.items()}
+    return assemble(manifest.config, copies, folder / WEIGHTS, manifest.provenance)

@@ -8,12 +8,12 @@ import pydantic
 from torch import Tensor
 
 from hookline._sealed import read_json
+from hookline.coders.coder import Coder
 from hookline.coders.config import Provenance, SparseAutoencoderConfig
 from hookline.coders.formats import foreign
 from hookline.coders.formats.files import read_tensors
 from hookline.coders.formats.foreign import CONFIG, unsupported
 from hookline.coders.formats.weights import REMEDY, assemble
-from hookline.coders.model import SparseAutoencoder
 from hookline.errors import DamagedFileError, HooklineWarning, InputError
 from hookline.models.names import hub_model, site_of_hook
 
@@ -62,7 +62,7 @@ class _Scaler(pydantic.BaseModel):
     scaling_factor: Annotated[float, pydantic.Field(gt=0)] | None = None
 
 
-def read(folder: Path) -> SparseAutoencoder:
+def read(folder: Path) -> Coder:
     path = folder / WEIGHTS
     theirs = read_json(folder / CONFIG, _Config, REMEDY)
     architecture = _architecture(theirs, folder / CONFIG)
@@ -159,7 +159,7 @@ def _provenance(metadata: _Metadata, folder: Path) -> Provenance:
     )
 
 
-def write(sae: SparseAutoencoder, folder: Path) -> None:
+def write(sae: Coder, folder: Path) -> None:
     config, origin = sae.config, sae.provenance
     # At inference a BatchTopK SAE is a JumpReLU, and SAELens saves its own as that too.
     renamed = {"relu": "standard", "batchtopk": "jumprelu"}

@@ -6,12 +6,12 @@ from pathlib import Path
 import pydantic
 
 from hookline._sealed import read_json
+from hookline.coders.coder import Coder
 from hookline.coders.config import Provenance
 from hookline.coders.formats import foreign
 from hookline.coders.formats.files import read_tensors
 from hookline.coders.formats.foreign import CONFIG
 from hookline.coders.formats.weights import REMEDY, assemble
-from hookline.coders.model import SparseAutoencoder
 from hookline.errors import DamagedFileError, InputError
 from hookline.models.names import hub_model, site_of_hookpoint
 
@@ -43,7 +43,7 @@ class _Run(pydantic.BaseModel):
     transcode: bool = False
 
 
-def read(folder: Path) -> SparseAutoencoder:
+def read(folder: Path) -> Coder:
     path, theirs = folder / WEIGHTS, read_json(folder / CONFIG, _Config, REMEDY)
     run = _Run()
     with suppress(DamagedFileError):  # The run's config may be absent, or another program's.
@@ -66,7 +66,7 @@ def read(folder: Path) -> SparseAutoencoder:
     return assemble(config, weights, path, foreign.written_provenance(path) or guessed)
 
 
-def write(sae: SparseAutoencoder, folder: Path) -> None:
+def write(sae: Coder, folder: Path) -> None:
     config = sae.config
     if config.architecture != "topk":
         raise InputError(

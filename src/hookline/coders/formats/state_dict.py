@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from hookline._tensors import load_pickled
+from hookline.coders.coder import BIAS_REPEATS, Coder
 from hookline.coders.formats import foreign
 from hookline.coders.formats.files import read_tensors
 from hookline.coders.formats.weights import REMEDY, assemble
-from hookline.coders.model import BIAS_REPEATS, SparseAutoencoder
 from hookline.errors import DamagedFileError, InputError
 
 SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 
-def read(path: Path) -> SparseAutoencoder:
+def read(path: Path) -> Coder:
     weights = read_tensors(path, REMEDY) if path.suffix == ".safetensors" else _unpickle(path)
     # The library saves its tied bias again under two more names. They identify its state dicts, and
     # show any prefix that DataParallel or Lightning put before every name.

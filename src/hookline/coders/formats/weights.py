@@ -7,25 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hookline.coders.architectures import architecture_named
-from hookline.coders.config import Provenance, SparseAutoencoderConfig
+from hookline.coders.coder import Coder
+from hookline.coders.config import CoderConfig, Provenance, shapes_of
 from hookline.coders.formats.files import check_shapes
-from hookline.coders.model import SparseAutoencoder
 from hookline.errors import DamagedFileError
 
 REMEDY = "Restore the SAE from a copy, download it again or train it again."
-
-
-def shapes_of(config: SparseAutoencoderConfig) -> dict[str, tuple[int, ...]]:
-    components = () if config.n_components is None else (config.n_components,)
-    width, latents = config.n_input_features, config.n_learned_features
-    vectors = ["encoder.bias", *architecture_named(config.architecture).vector_names]
-    return {
-        "tied_bias": (*components, width),
-        "encoder.weight": (*components, latents, width),
-        "decoder.weight": (*components, width, latents),
-        **dict.fromkeys(vectors, (*components, latents)),
-    }
 
 
 def not_finite(weights: Mapping[str, Tensor]) -> str | None:
@@ -38,15 +25,15 @@ def not_finite(weights: Mapping[str, Tensor]) -> str | None:
 
 
 def assemble(
-    config: SparseAutoencoderConfig,
+    config: CoderConfig,
     weights: Mapping[str, Tensor],
     path: Path,
     provenance: Provenance | None = None,
-) -> SparseAutoencoder:
+) -> Coder:
     """The autoencoder with these weights, which have Hookline's names and came from `path`."""
     check_shapes(weights, shapes_of(config), path, REMEDY)
     if name := not_finite(weights):
         raise DamagedFileError(f"{path} holds NaN or infinity in {name}. {REMEDY}")
     dtype = reduce(torch.promote_types, (tensor.dtype for tensor in weights.values()))
     alike = {name: tensor.to(dtype) for name, tensor in weights.items()}
-    return SparseAutoencoder.from_weights(config, alike, provenance)
+    return Coder.from_weights(config, alike, provenance)

@@ -1,0 +1,212 @@
+"""`Coder`: the one model behind every kind of dictionary. It takes and gives raw activations."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding_bag, normalize, pad
+
+from hookline._tensors import as_tensor
+from hookline.coders.architectures import Architecture, architecture_named
+from hookline.coders.config import CoderConfig, Provenance
+from hookline.errors import InputError
+from hookline.kernels import Code, Kernels
+
+# The sparse_autoencoder library's state dict repeats the tied bias under these names.
+BIAS_REPEATS = ("pre_encoder_bias._bias_reference", "post_decoder_bias._bias_reference")
+# `encode_sparse` holds about this many pre-activations at a time.
+_TILE_ELEMENTS = 1 << 23
+
+
+class ForwardPassResult(NamedTuple):
+    learned_activations: Tensor
+    decoded_activations: Tensor
+
+
+class _Linear(nn.Module):
+    """A linear map for each component: `weight` is ([components,] outputs, inputs)."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight)
+        self.bias = None if bias is None else nn.Parameter(bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight.ndim == 2:
+            return nn.functional.linear(x, self.weight, self.bias)
+        product = torch.einsum("...ci,coi->...co", x, self.weight)
+        return product if self.bias is None else product + self.bias
+
+
+def _unit_columns(*shape: int) -> Tensor:
+    columns = torch.empty(shape)
+    return columns if columns.is_meta else normalize(columns.normal_(), dim=-2)
+
+
+class Coder(nn.Module):
+    """`latents = activate(encoder(x - tied_bias))`, decoded as `decoder(latents) + tied_bias`.
+
+    With C components and L latents, the weights are `tied_bias` ([C,] output width),
+    `encoder.weight` ([C,] L, input width), `encoder.bias` ([C,] L), `decoder.weight` ([C,] output
+    width, L) and the architecture's own vectors ([C,] L), such as `threshold`. The tied bias starts
+    at `geometric_median_dataset`, and is taken from the input only if the config says so.
+
+    Arguments may be tensors on any device, arrays or a store's column. Results are in the weights'
+    dtype, on the argument's device.
+    """
+
+    def __init__(self, config: CoderConfig, geometric_median_dataset: Tensor | None = None) -> None:
+        super().__init__()
+        self.config = config
+        self.provenance = Provenance()
+        components = () if config.n_components is None else (config.n_components,)
+        row, latents = (*components, config.output_width), config.n_learned_features
+
+        centre = torch.zeros(row)
+        if geometric_median_dataset is not None:
+            if geometric_median_dataset.shape not in (row, row[-1:]):
+                raise InputError(
+                    f"geometric_median_dataset has shape {tuple(geometric_median_dataset.shape)}. "
+                    f"Pass the data's centre, of shape {row}."
+                )
+            centre.copy_(geometric_median_dataset.detach())
+        self.tied_bias = nn.Parameter(centre)
+
+        decoder = encoder = _unit_columns(*row, latents)
+        if config.n_input_features != config.output_width:
+            encoder = _unit_columns(*components, config.n_input_features, latents)
+        encoder = encoder.mT.clone(memory_format=torch.contiguous_format)
+        self.encoder = _Linear(encoder, torch.zeros(*components, latents))
+        self.decoder = _Linear(decoder)
+        for name, start in self._architecture.learned.items():
+            self.register_parameter(name, nn.Parameter(torch.full((*components, latents), start)))
+        for name, start in self._architecture.tracked.items():
+            self.register_buffer(name, torch.full((*components, latents), start))
+
+    @classmethod
+    def from_weights(
+        cls,
+        config: CoderConfig,
+        weights: Mapping[str, Tensor],
+        provenance: Provenance | None = None,
+    ) -> Self:
+        """A coder in eval mode that adopts `weights`, a state dict, without a copy."""
+        with torch.device("meta"):
+            coder = cls(config)
+        coder.load_state_dict({name: w.contiguous() for name, w in weights.items()}, assign=True)
+        coder.provenance = provenance or Provenance()
+        return coder.eval()
+
+    @property
+    def _architecture(self) -> Architecture:
+        return architecture_named(self.config.architecture)
+
+    def _vectors(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in self._architecture.vector_names}
+        return {"bias": self.encoder.bias, **own}
+
+    @property
+    def directions(self) -> Tensor:
+        """What each latent adds to the reconstruction: ([C,] L, D), a view of the decoder."""
+        return self.decoder.weight.mT
+
+    def forward(self, x: Tensor) -> ForwardPassResult:
+        latents = self.encode(x)
+        return ForwardPassResult(latents, self.decode(latents))
+
+    def encode(self, x: Tensor) -> Tensor:
+        """Latents (..., [C,] L) of activations (..., [C,] input width)."""
+        x = self._checked(x, self.config.n_input_features, "activations")
+        learning = self.training and torch.is_grad_enabled()
+        return self._activate(x, learning).to(x.device)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        latents = self._checked(latents, self.config.n_learned_features, "latents")
+        return (self.decoder(latents.to(self.tied_bias)) + self.tied_bias).to(latents.device)
+
+    def encode_sparse(self, x: Tensor, *, kernels: Kernels | None = None) -> Code:
+        """What `encode` gives in eval mode, without ever holding rows by latents.
+
+        The code has k slots for TopK, and otherwise as many as its busiest row needs. With
+        `kernels`, a float32 TopK coder selects as training does: faster, and with no gradient.
+        """
+        x = self._checked(x, self.config.n_input_features, "activations")
+        rows, k = x.reshape(-1, *self.tied_bias.shape[:-1], x.shape[-1]), self.config.k
+        is_topk, n_latents = self.config.architecture == "topk", self.config.n_learned_features
+        if kernels and k and is_topk and rows.ndim == 2 and self.tied_bias.dtype == torch.float32:
+            weight, bias = (parameter.detach() for parameter in self.encoder.parameters())
+            code = kernels.select(self._centred(rows).detach().contiguous(), weight, bias, k)
+            tiles = [(code.values, code.indices)]
+        else:
+            tiles = []
+            for tile in rows.split(max(1, _TILE_ELEMENTS // self.encoder.weight[..., 0].numel())):
+                latents = self._activate(tile, learning=False)
+                busiest = int(latents.count_nonzero(-1).max()) if len(tile) else 0
+                tiles.append(latents.topk(k if k and is_topk else max(1, busiest)))
+        slots = max(values.shape[-1] for values, _ in tiles)
+        values, indices = (
+            torch.cat([pad(part, (0, slots - part.shape[-1])) for part in parts])
+            .view(*x.shape[:-1], slots)
+            .to(x.device)
+            for parts in zip(*tiles, strict=True)
+        )
+        return Code(indices, values, n_latents)
+
+    def decode_sparse(self, code: Code) -> Tensor:
+        """What `decode` gives for `code.to_dense()`."""
+        if not isinstance(code, Code) or code.n_latents != self.config.n_learned_features:
+            raise InputError("decode_sparse takes a code from this SAE's encode_sparse. Give one.")
+        values = self._checked(code.values, code.values.shape[-1], "codes").to(self.tied_bias)
+        weights = self.decoder.weight.view(-1, *self.decoder.weight.shape[-2:])
+        by_component = (-1, len(weights), values.shape[-1])
+        indices = code.indices.to(values.device).reshape(by_component)
+        parts = []
+        for component, weight in enumerate(weights):
+            # Directions are the weight's columns, so those in use are first copied into rows.
+            used, places = indices[:, component].unique(return_inverse=True)
+            table, factors = (
+                weight[:, used].T.contiguous(),
+                values.reshape(by_component)[:, component],
+            )
+            parts.append(embedding_bag(places, table, mode="sum", per_sample_weights=factors))
+        decoded = torch.stack(parts, 1).view(*values.shape[:-1], self.config.output_width)
+        return (decoded + self.tied_bias).to(code.values.device)
+
+    def _centred(self, x: Tensor) -> Tensor:
+        x = x.to(self.tied_bias)
+        return x - self.tied_bias if self.config.subtract_bias else x
+
+    def _activate(self, x: Tensor, learning: bool) -> Tensor:
+        pre = self.encoder(self._centred(x))
+        return self._architecture.activate(pre, self._vectors(), self.config.k or 0, learning)
+
+    def _checked(self, given: Any, width: int, what: str) -> Tensor:
+        tensor, expected = as_tensor(given, what), (*self.tied_bias.shape[:-1], width)
+        if tensor.shape[-len(expected) :] != expected:
+            raise InputError(
+                f"This SAE takes {what} of shape (..., {', '.join(map(str, expected))}), but got "
+                f"{tuple(tensor.shape)}. Use it on the site that it was trained on."
+            )
+        return tensor
+
+    @torch.no_grad()
+    def post_backwards_hook(self) -> None:
+        """Give the decoder's directions unit norm again. Call it after each optimiser step."""
+        self.decoder.weight.copy_(normalize(self.decoder.weight, dim=-2))
+        self._architecture.constrain(self._vectors())
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for repeat in BIAS_REPEATS:
+            if (bias := state_dict.pop(prefix + repeat, None)) is None:
+                continue
+            if not torch.equal(state_dict.setdefault(prefix + "tied_bias", bias), bias):
+                raise InputError(
+                    f"The state dict's {repeat} differs from its tied_bias, and this SAE has one "
+                    "bias for both. Load the weights of a tied-bias autoencoder."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def extra_repr(self) -> str:
+        options = self.config.model_dump(exclude_defaults=True)
+        return ", ".join(f"{name}={value!r}" for name, value in options.items())

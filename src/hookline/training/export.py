@@ -1,0 +1,85 @@
+"""From the ranks' shares to one coder, a block at a time, so that no rank need hold it whole."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from torch import Tensor
+
+from hookline._files import atomic_path, writing
+from hookline._tensors import as_bytes
+from hookline.coders import Coder, CoderConfig
+from hookline.coders.config import shapes_of
+from hookline.coders.formats import native
+from hookline.coders.formats.checkpoint import folded, share_of
+from hookline.coders.formats.files import Seal
+from hookline.parallel import Communicator
+from hookline.training.settings import Recipe
+from hookline.training.state import State
+
+_BLOCK_ELEMENTS = 1 << 22
+Shares = list[dict[str, Tensor]]
+"""For each component, the state dict of this rank's latents."""
+
+
+def fold(states: list[State], config: CoderConfig) -> Shares:
+    """End training."""
+    for state in states:
+        state.drop_moments()
+    return [folded(s.per_latent() | s.replicated(), config.subtract_bias) for s in states]
+
+
+def gather(shares: Shares, recipe: Recipe, comm: Communicator) -> Coder:
+    weights = {}
+    for name, shape in shapes_of(recipe.config).items():
+        whole, done = shares[0][name].new_empty(math.prod(shape)), 0
+        for block in _blocks(shares, name, recipe.config, comm):
+            whole[done : done + block.numel()].view(block.shape).copy_(block)
+            done += block.numel()
+        weights[name] = whole.view(shape)
+    return Coder.from_weights(recipe.config, weights, recipe.provenance)
+
+
+def write(shares: Shares, recipe: Recipe, folder: Path, comm: Communicator) -> None:
+    """Rank 0 writes the safetensors file itself, since the library takes only whole tensors."""
+    header, end = {}, 0
+    for name, shape in shapes_of(recipe.config).items():
+        start, end = end, end + 4 * math.prod(shape)
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 64 + 56)  # With its length before it, it ends on a cache line.
+    path, is_first = folder / native.WEIGHTS, comm.get_rank() == 0
+    with ExitStack() as stack:
+        with comm.agree(), writing(path):
+            if is_first:
+                file = stack.enter_context(stack.enter_context(atomic_path(path)).open("wb"))
+                file.write(len(text).to_bytes(8, "little") + text)
+        for name in header:
+            for block in _blocks(shares, name, recipe.config, comm):
+                with comm.agree(), writing(path):
+                    if is_first:
+                        file.write(as_bytes(block.cpu()).numpy().data)
+        with comm.agree(patient=True):
+            stack.close()
+            if is_first:
+                native.describe(folder, recipe.config, recipe.provenance, Seal.of(path))
+
+
+def _blocks(shares: Shares, name: str, config: CoderConfig, comm: Communicator) -> Iterator[Tensor]:
+    """Consecutive pieces of a tensor of the whole coder, on every rank."""
+    ranks, n_latents = comm.get_size(), config.n_learned_features
+    counts = [len(range(n_latents)[share_of(n_latents, rank, ranks)]) for rank in range(ranks)]
+    for own in (share[name] for share in shares):
+        if name == "tied_bias":
+            yield own
+        elif name == "decoder.weight":
+            for rows in own.split(max(1, _BLOCK_ELEMENTS // n_latents)):
+                yield comm.all_gather(rows.T, counts).T
+        else:
+            height = max(1, _BLOCK_ELEMENTS // (ranks * own[0].numel()))
+            for owner, count in enumerate(counts):
+                for start in range(0, count, height):
+                    lengths = [min(height, count - start) * (r == owner) for r in range(ranks)]
+                    yield comm.all_gather(own[start:][: lengths[comm.get_rank()]], lengths)

@@ -1,0 +1,188 @@
+"""Everything that decides what a run learns: `Tuning` for researchers, `Recipe` for the trainer."""
+
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from hookline._sealed import summarise
+from hookline.coders.config import Count, Provenance, SparseAutoencoderConfig, TranscoderConfig
+from hookline.errors import InputError
+
+Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+NotNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
+Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
+Order = Literal["exact", "blocked"]
+
+
+class Tuning(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """Training's hyperparameters. The defaults need no tuning, and None suits one to the run."""
+
+    betas: tuple[Decay, Decay] = (0.7, 0.999)
+    """Adam's decay rates."""
+    epsilon: Positive = 1e-8
+    """Adam's epsilon, for a loss that is summed over the batch."""
+    warm_up: Share = 0.02
+    """The share of the steps over which the learning rate rises from zero."""
+    decay: Share = 0.5
+    """The share of the steps over which it falls to zero at the end."""
+    bias_gain: Positive | None = None
+    """How much faster the encoder's bias learns than its weights. By default 0.4 · √width."""
+
+    whiten: bool = True
+    """Whether the strongest directions of the encoder's input are shrunk."""
+    whitening_axes: Count = 256
+    """The most directions that are shrunk. They are never more than a sixth of the width."""
+    whitening_ridge: Positive = 0.05
+    """Added to each direction's variance before its fourth root is divided out."""
+    outlier_factor: Annotated[Positive, pydantic.Field(ge=1)] | None = 5.0
+    """A row beyond this many median norms weighs as one of that size. None weighs all alike."""
+    sample_rows: Annotated[Count, pydantic.Field(ge=2)] = 16_384
+    """The rows on which the mean, the scale and the whitening are fitted."""
+    order: Order | None = None
+    """The `Loader`'s order. By default exact for up to 4 GiB of rows, and else blocked."""
+
+    start: Literal["rows", "random"] = "rows"
+    """Whether latents start along rows of the data, or in random directions."""
+    start_noise: NotNegative = 0.8
+    """The length of the noise that is added to each starting row of length 1."""
+    start_choices: Count = 4
+    """The rows that are considered for each latent."""
+    start_pickiness: NotNegative = 8.0
+    """A row's chance is its cosine distance from the latents so far, to this power."""
+
+    slots: Count | None = None
+    """The most latents of one row that a step trains. TopK always has k."""
+    threshold_rate: Share | None = None
+    """How fast BatchTopK's threshold follows the cutoff. By default 40 / steps, at least 0.01."""
+    penalty_steering: NotNegative = 0.03
+    """How fast the L1 or L0 penalty moves until k latents a row are active."""
+    threshold_steering: Decay = 0.1
+    """How fast JumpReLU's thresholds move together to the same end."""
+    bandwidth: Annotated[float, pydantic.Field(gt=0, le=2)] = 1.0
+    """The width of JumpReLU's straight-through estimator, in thresholds."""
+
+    dead_after: Count | None = None
+    """Idle rows that make a latent dead. By default, those of 200 firings of an average one."""
+    auxiliary_weight: NotNegative = 0.0
+    """The weight of the AuxK loss, for TopK and BatchTopK. Gao et al. 2024 use 1/32."""
+    auxiliary_k: Count | None = None
+    """The dead latents that AuxK uses on a row. By default half the width, at most 256."""
+
+    restarts: bool | None = None
+    """Whether useless latents restart on what the others miss. By default, unless fine-tuning."""
+    restart_every: Count = 50
+    """The steps between restarts."""
+    restart_until: Share = 0.7
+    """The share of the run in which latents restart. Later ones would have no time to settle."""
+
+    def __init__(self, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except pydantic.ValidationError as error:
+            raise InputError(
+                f"The tuning is not valid: {summarise(error)}. Its fields are: "
+                f"{', '.join(Tuning.model_fields)}."
+            ) from None
+
+
+class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """Two runs of one recipe give one coder, so a run resumes only under its own."""
+
+    config: SparseAutoencoderConfig | TranscoderConfig
+    provenance: Provenance
+    stored_dtype: str
+    rows: Count
+    batch_size: Count
+    learning_rate: Positive
+    steps: Count
+    # Version 1 of a run's folder has none of the fields below, and is read with these values.
+    tuning: Tuning = Tuning(betas=(0.7, 0.999), warm_up=0.02, decay=0.5, outlier_factor=None)
+    writes: str | None = None
+    """The column to predict, if that is not the one that the coder reads."""
+    order: Order | None = None
+    rows_checksum: str | None = None
+    subset_checksum: str | None = None
+    start_from: str | None = None
+    """A checksum of the weights that are fine-tuned."""
+
+    @property
+    def site(self) -> str:
+        return self.provenance.site or "rows"
+
+    @property
+    def columns(self) -> tuple[str, str]:
+        """The inputs' and the targets'."""
+        return self.site, self.writes or self.site
+
+    @property
+    def seed(self) -> int:
+        return self.provenance.seed or 0
+
+    @property
+    def k(self) -> int:
+        config = self.config
+        return config.k or default_k(config.n_input_features, config.n_learned_features)
+
+    @property
+    def slots(self) -> int:
+        """The width of a step's code: enough that hardly any row wants more."""
+        config, k = self.config, self.k
+        if config.architecture == "topk":
+            return k
+        enough = 3 * k + 16 if config.l1_coefficient is None else max(config.output_width, 64)
+        return min(self.tuning.slots or enough, config.n_learned_features)
+
+    @property
+    def prefixes(self) -> list[int]:
+        """Matryoshka's prefixes, without that of all latents."""
+        return [end for end in self.config.prefixes if end < self.config.n_learned_features]
+
+    @property
+    def auxiliary_k(self) -> int:
+        """0 without AuxK."""
+        wanted = self.tuning.auxiliary_k or max(1, min(256, self.config.output_width // 2))
+        return min(wanted, self.config.n_learned_features) if self.tuning.auxiliary_weight else 0
+
+    @property
+    def dead_after(self) -> int:
+        usual = max(200 * self.config.n_learned_features // self.k, 2 * self.batch_size)
+        return self.tuning.dead_after or usual
+
+    @property
+    def bias_gain(self) -> float:
+        """Adam moves each weight about equally, so together they outrun a bias of equal rate."""
+        return self.tuning.bias_gain or max(1, 0.4 * self.config.n_input_features**0.5)
+
+    @property
+    def pace(self) -> float:
+        """Below 1 for a tiny learning rate, which should not let thresholds move fast either."""
+        return min(1, self.learning_rate / 1e-4)
+
+    def rate_at(self, step: int) -> float:
+        """The learning rate of `step`, counted from 1."""
+        warming = step / max(1, self.tuning.warm_up * self.steps)
+        decaying = (self.steps - step + 1) / max(1, self.tuning.decay * self.steps)
+        return self.learning_rate * min(1, warming, decaying)
+
+    def changes_since(self, saved: "Recipe") -> list[str]:
+        """How this differs from a folder's recipe, in words."""
+        old, new = saved._by_name(), self._by_name()
+        if saved.order is None:
+            # Version 1 had no tuning, so its run answers to a call that gives none.
+            old |= _named(Tuning()) | {name: new[name] for name in ("order", "rows_checksum")}
+        return [
+            f"{n} was {old.get(n)!r} and is now {new[n]!r}" for n in new if old.get(n) != new[n]
+        ]
+
+    def _by_name(self) -> dict[str, object]:
+        own = self.model_dump(exclude={"config", "provenance", "tuning"})
+        return self.config.model_dump() | self.provenance.model_dump() | own | _named(self.tuning)
+
+
+def _named(tuning: Tuning) -> dict[str, object]:
+    return {f"tuning.{name}": value for name, value in tuning}
+
+
+def default_k(width: int, latents: int) -> int:
+    return max(1, min(32, width // 8, latents // 2))
