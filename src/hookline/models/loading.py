@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from hookline._arguments import as_list
 from hookline._files import PathLike
 from hookline._tensors import pickles_are_safe
 from hookline.errors import InputError
@@ -124,7 +125,9 @@ def _is_causal(config: Any) -> bool:
 
 
 def _refuse_random_weights(checkpoint: Checkpoint, module: Any, report: dict[str, Any]) -> None:
-    absent = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+    # transformers 4 lists bare names, and 5 lists each with its two shapes.
+    misshapen = [as_list(entry)[0] for entry in report["mismatched_keys"]]
+    absent = {*report["missing_keys"], *misshapen}
     pooler = {name for name in absent if name.startswith("pooler.")}
     if pooler and "add_pooling_layer" in inspect.signature(type(module)).parameters:
         # The checkpoint has no pooler. Remove the random one, so that nobody collects its output.
