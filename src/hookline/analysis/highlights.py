@@ -44,7 +44,7 @@ def highlights(
 
 
 def _words(contexts: list[tuple[str, str, str]]) -> set[str]:
-    """The different whole words, as far as their first letters tell, that a latent fires on."""
+    """The whole words that a latent fires on, cut to four letters so that inflections match."""
     whole = (token.strip() for _, token, after in contexts if _is_word(token, after))
     return {word.lower()[:4] for word in whole}
 
@@ -54,7 +54,7 @@ def _is_word(token: str, after: str) -> bool:
 
 
 def _varied(contexts: list[tuple[str, str, str]]) -> list[tuple[str, str, str]]:
-    """Without repeated passages, and with each token's first passage ahead of the rest."""
+    """Drop repeated passages, and show each token once before showing any token again."""
     distinct = list(dict.fromkeys(contexts))
     tokens = [token.strip().lower() for _, token, _ in distinct]
     order = sorted(range(len(distinct)), key=lambda index: tokens[:index].count(tokens[index]))

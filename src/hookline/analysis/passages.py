@@ -17,9 +17,10 @@ _SEQUENCES_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class Passages:
-    """Decoded text, in which passages that overlap share their tokens.
+    """Decoded passages, laid end to end on one tape. Those that overlap share their tokens.
 
-    `start`, `focus` and `stop` have one place in `tape` for each row that was asked for.
+    For the i-th row that was asked for, the passage is `tape[start[i]:stop[i]]`, and the row's own
+    token is `tape[focus[i]]`.
     """
 
     pieces: list[str]
@@ -34,7 +35,7 @@ class Passages:
     def around(self, index: int) -> tuple[str, str, str]:
         """The text before a row's token, the token, and the text after it."""
         start, focus, stop = self.start[index], self.focus[index], self.stop[index]
-        # A token that holds part of a character has no text: the character's last token has it.
+        # Where a character spans several tokens, only the last has text. Go on to that one.
         end = next((n + 1 for n in range(focus, stop) if self.pieces[self.tape[n]]), stop)
         return self.text(start, focus), self.text(focus, end), self.text(end, stop)
 
@@ -81,9 +82,10 @@ def _runs(store: Store, sequences: ndarray, positions: ndarray) -> Iterator[tupl
 
 
 def by_token(store: Store, rows: ndarray, windows: ndarray) -> ndarray:
-    """Windows (n, W) over neighbouring rows, as windows over neighbouring tokens.
+    """Line up `windows` (n, W), the activations on the rows around `rows`, with their tokens.
 
-    The two differ where a token has no row, or a sequence ends. There the result is NaN.
+    The next row is not always the next token: collection leaves some tokens out, and sequences
+    end. A token that has no row gets NaN.
     """
     near = (rows[:, None] + np.arange(-BEFORE, AFTER + 1)).clip(0, len(store) - 1)
     sequences, positions = (

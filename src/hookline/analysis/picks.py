@@ -30,7 +30,11 @@ class Picks(NamedTuple):
 
 
 class Search:
-    """The running result. From `add` on, a latent is known by its index among the chosen."""
+    """The top rows and the histogram of each chosen latent, over the batches added so far.
+
+    `fired` counts for all `total` latents. The other arrays have an entry for each of `chosen`, and
+    `index` maps a latent's number to that entry, or to -1.
+    """
 
     def __init__(
         self, chosen: ndarray, total: int, top: int, size: int, before: int, after: int
@@ -41,12 +45,13 @@ class Search:
         self.fired = np.zeros(total, np.int64)
         self.top = Picks.empty(len(chosen), top, window)
         self.bins = _Bins(len(chosen), window)
-        # Zero except at a batch's entries. It is there to cut windows from, and never scanned.
+        # A batch's activations are written here, so that an example's window is a plain slice.
+        # Only those cells are cleared afterwards, so the cost follows the activations' number.
         self.sheet = np.zeros((len(chosen), size + window - 1), np.float32)
         self.windows = sliding_window_view(self.sheet, window, axis=1)
 
     def add(self, rows: ndarray, latents: ndarray, values: ndarray, start: int, stop: int) -> None:
-        """Take in the rows from `start` to `stop`. The other entries only fill their windows."""
+        """Add a batch's activations. Those outside rows `start` to `stop` only fill windows."""
         if np.isinf(values).any():
             row = rows[np.isinf(values)][0]
             raise InputError(f"Row {row} overflows the SAE. Use the SAE trained on these rows.")
@@ -66,6 +71,7 @@ class Search:
         self.sheet[cells] = 0
 
     def _merge_top(self, latents: ndarray, rows: ndarray, values: ndarray, start: int) -> None:
+        """Rank these activations together with their latents' top rows, and keep the best."""
         touched, places = np.unique(latents), self.top.rows.shape[1]
         held = len(touched) * places
         latents = np.concatenate([touched.repeat(places), latents])
@@ -81,7 +87,10 @@ class Search:
 
 
 class _Bins:
-    """Each latent's histogram, and from each bin the row with the lowest ticket.
+    """Each latent's histogram, and one random row from each of its bins.
+
+    Every row has a fixed random number, its ticket, and a bin keeps the row with the lowest. So
+    the draw does not depend on how the rows are batched.
 
     A latent's range is not known until the end, so its bins double in width whenever it outgrows
     them. Pairs of bins merge exactly, and the result is that of a pass that knew the range.
@@ -95,7 +104,7 @@ class _Bins:
         self.picks = Picks.empty(latents, BINS, window)
 
     def count(self, latents: ndarray, rows: ndarray, values: ndarray) -> ndarray:
-        """Count entries, and say which of them now hold their bin's lowest ticket."""
+        """Count activations, and mark those that now hold their bin's lowest ticket."""
         np.maximum.at(self.peaks, latents, values)
         self._widen()
         cells = self._cells(latents, values)
@@ -103,6 +112,7 @@ class _Bins:
         return self._draw(cells, rows)
 
     def offer(self, latents: ndarray, rows: ndarray, windows: ndarray) -> None:
+        """Keep each of these rows that holds its bin's lowest ticket."""
         cells = self._cells(latents, _centre(windows))
         won = self._draw(cells, rows)
         places = np.divmod(cells[won], BINS)
@@ -117,6 +127,7 @@ class _Bins:
         return self.tickets.ravel()[cells] == drawn
 
     def _widen(self) -> None:
+        """Rebuild the bins of each latent whose peak has outgrown them."""
         needed = _exponents(self.peaks)
         grown = np.flatnonzero(needed > self.exponents)
         which, bins = np.nonzero(self.counts[grown])
@@ -129,7 +140,7 @@ class _Bins:
         self.offer(latents, rows, windows)
 
     def sample(self, bands: int) -> Picks:
-        """Divide each latent's bins, from its first used to its last, and draw from each band."""
+        """Split each latent's range of filled bins into equal bands, and draw a row from each."""
         used = self.counts > 0
         first, stop = used.argmax(1)[:, None], BINS - used[:, ::-1].argmax(1)[:, None]
         band_of = (np.arange(BINS) - first) * bands // (stop - first)
@@ -143,13 +154,15 @@ class _Bins:
 
 
 def tickets(rows: ndarray) -> ndarray:
-    """A fixed random order of rows."""
+    """A random number for each row, the same on every call."""
     return scramble(rows, key=1)
 
 
 def _exponents(peaks: ndarray) -> ndarray:
+    """The smallest e for which `BINS` bins of width 2**e reach beyond each peak."""
     return np.frexp(peaks.astype(np.float64) / BINS)[1]
 
 
 def _centre(windows: ndarray) -> ndarray:
+    """The activation on the example's own row. Outside text, a window holds nothing else."""
     return windows[..., BEFORE if windows.shape[-1] > 1 else 0]

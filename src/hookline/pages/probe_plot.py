@@ -22,7 +22,7 @@ def plot_probes(probes: Mapping[str, Probe]) -> str:
         if first.labels
         else {"Probe": "r2", "Shuffled labels": "control", "Mean baseline": "baseline"}
     )
-    # The path that all sites share is said once, under the axis.
+    # The prefix that all sites share goes in the axis label, which keeps the ticks short.
     shared = next(iter(probes))[: next(iter(probes)).rfind(".") + 1]
     while not all(site.startswith(shared) for site in probes):
         shared = shared[: shared.rfind(".", 0, -1) + 1]

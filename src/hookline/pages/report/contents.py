@@ -1,4 +1,7 @@
-"""The examples as the page's scripts read them: arrays with `places` entries for each latent."""
+"""The examples as the page's scripts read them: arrays of shape (latents, places).
+
+A place holds one example. The top ones come first, and then those from across the latent's range.
+"""
 
 import io
 import math
@@ -52,7 +55,7 @@ def describe(examples: Examples, tokenizer: Any) -> dict[str, Any]:
 
 
 def _placed(values: ndarray, rows: ndarray) -> ndarray:
-    """`values`, one for each row that is present, in the places of `rows`."""
+    """Spread `values` over the places where `rows` holds an example. The others get zeros."""
     result = np.zeros((*rows.shape, *values.shape[1:]), values.dtype)
     result[rows >= 0] = values
     return result

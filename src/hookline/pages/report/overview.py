@@ -49,7 +49,7 @@ def describe(
 
 
 def _without_folders(name: str) -> str:
-    """A page gets passed around, and its author's folders mean nothing elsewhere."""
+    """Shorten absolute paths to their last part, since the page will be read on other machines."""
     return ", ".join(Path(one).name if Path(one).is_absolute() else one for one in name.split(", "))
 
 

@@ -1,4 +1,4 @@
-"""The file: template, style, scripts and data in one piece that may load nothing else."""
+"""Joins the template, style, scripts and data into one HTML file that loads nothing else."""
 
 import base64
 import hashlib
@@ -20,7 +20,7 @@ _SCRIPTS = ("data.js", "elements.js", "examples.js", "detail.js", "list.js", "ma
 
 
 def note(reason: str) -> None:
-    """Say what the page has to do without. `write_report` puts it on the page."""
+    """Warn that the page lacks something. `write_report` also prints the warning on the page."""
     warnings.warn(reason, HooklineWarning, stacklevel=2)
 
 

@@ -43,7 +43,7 @@ const pieceAt = (spot) => text.pieces[text.tape[spot]];
 const labelAt = (place) => labels?.names[labels.index[place]];
 const fileAt = (place) => images.names[data.documents[place]];
 
-// A token that holds part of a character has no text: the character's last token has it.
+// Where a character spans several tokens, only the last of them has text.
 function focusText(place) {
   let spot = text.focus[place];
   while (spot + 1 < text.stop[place] && !pieceAt(spot)) spot++;
@@ -110,7 +110,7 @@ function passageText(place) {
   return joined.slice(offsets[text.start[place]], offsets[text.stop[place]]);
 }
 
-// Where a query can match, the most telling place first.
+// The scopes that a search looks in, starting with the one that says most about a latent.
 const SCOPES = Object.entries({
   Number: (index, query) => query.replace(/^#/, "") === String(data.latents[index]),
   "Fires on": searchIn(firesOn),

@@ -22,7 +22,7 @@ const activation = (value) => (value >= 100 && value < 1e6 ? value.toFixed(0) : 
 const percent = (share) => `${rounded(100 * share, 2)}%`;
 const linkTo = (latent) => `#latent=${latent}`;
 
-// Line ends keep a passage on one line; controls and direction overrides would hide or reorder it.
+// Show line ends, controls and direction overrides as signs, or they would break or reorder a line.
 function visible(string) {
   const escape = (sign) => `\\u${sign.charCodeAt(0).toString(16).padStart(4, "0")}`;
   const marked = string.replace(/\r?\n/g, "↵").replaceAll("\t", "⇥");
@@ -34,7 +34,7 @@ function chip(string) {
   return element("bdi.chip", { title: JSON.stringify(string) }, shown);
 }
 
-// A few signs of what a latent fires on, for a line in a list.
+// A few tokens, labels or pictures that a latent fires on, short enough for a line in a list.
 function summary(index) {
   if (!counts[index]) return element("span.summary.faint", {}, "never fires");
   const patches = images ? topPlaces(index).slice(0, 4).map(closeUp).filter(Boolean) : [];
