@@ -1,5 +1,6 @@
 """The whole job: text or images in, an evaluated SAE and its report out."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,18 +9,21 @@ from typing import Literal, NamedTuple
 import pydantic
 
 from hookline import models
+from hookline._arguments import optional_whole_number, whole_number
 from hookline._console import say
-from hookline._files import PathLike, as_path, claim_marked_folder
+from hookline._files import PathLike, as_path, claim_folder
 from hookline._sealed import file_checksum, read_sealed, write_sealed
-from hookline.analysis.evaluation import Evaluation, evaluate
+from hookline.analysis.evaluation import Evaluation, evaluate, outlier_warning
 from hookline.analysis.highlights import Highlight
-from hookline.coders import SparseAutoencoder
+from hookline.coders import SparseAutoencoder, SparseAutoencoderConfig
+from hookline.coders.architectures import architecture_named
 from hookline.collection import collect_from
 from hookline.defaults import MODEL, RUN_TOKENS
-from hookline.errors import DamagedFileError, InputError
+from hookline.errors import DamagedFileError, HooklineWarning, InputError
 from hookline.hooks import expand_sites
+from hookline.kernels import kernels_for
 from hookline.pages.report import write_report
-from hookline.parallel import get_global_communicator
+from hookline.parallel import get_global_communicator, training_device
 from hookline.store.codecs import DTypeLike
 from hookline.store.trees import digest
 from hookline.training import choose_config, train_sae
@@ -45,7 +49,7 @@ class _Findings(pydantic.BaseModel, frozen=True):
 
 def run(
     out: PathLike,
-    model: PathLike = MODEL,
+    model: "PathLike | models.LoadedModel" = MODEL,
     data: PathLike | Sequence[PathLike] | None = None,
     *,
     site: str | None = None,
@@ -58,12 +62,23 @@ def run(
     rows: int | None = None,
     seed: int = 0,
     device: str | None = None,
+    architecture: str = "topk",
+    kernels: str = "auto",
+    model_dtype: DTypeLike = None,
+    max_norm: float | None = None,
 ) -> RunResult:
-    """Collect, train, evaluate and report into the folder `out`, skipping what is finished."""
+    """Collect, train, evaluate and report into the folder `out`, skipping what is finished.
+
+    `model` is a hub name, a folder or what `load_model` returns. The other arguments are those of
+    `collect_from` and `train_sae`.
+    """
     root, comm = as_path(out), get_global_communicator()
     store, folder, page = root / "store", root / "sae", root / "report.html"
     with comm.agree():
-        loaded = models.load_model(model, device=device)
+        if device is None and isinstance(model, models.LoadedModel):
+            device = str(model.device)
+        _check_training(architecture, latents, k, rows, seed, kernels, device)
+        loaded = models.as_loaded(model, device=device, dtype=model_dtype)
         sites = expand_sites(loaded.module, site or loaded.default_site())
         if len(sites) > 1:
             raise InputError(
@@ -71,7 +86,7 @@ def run(
                 "`hookline collect` and then `hookline train`."
             )
         if comm.get_rank() == 0:
-            claim_marked_folder(root, ".hookline-run", "a run")
+            claim_folder(root, "a run", mark=".hookline-run")
     say(f"Collecting {sites[0]} of {loaded.name}.")
     collect_from(
         loaded,
@@ -82,16 +97,37 @@ def run(
         text_column=text_column,
         label_column=label_column,
         dtype=dtype,
+        max_norm=max_norm,
+        model_dtype=model_dtype,
     )
-    config = choose_config(store, latents=latents, k=k)
-    sae = train_sae(store, config=config, rows=rows, seed=seed, out=folder, device=device)
-    findings = None
-    with comm.agree():
-        if comm.get_rank() == 0:
-            findings = _analyse(root / "findings.json", loaded, sae, folder, store, page)
-    findings = comm.broadcast_object(findings)
-    assert findings is not None
+    config = choose_config(store, architecture=architecture, latents=latents, k=k)
+    sae = train_sae(
+        store, config=config, rows=rows, seed=seed, out=folder, device=device, kernels=kernels
+    )
+    findings = comm.on_first_rank(
+        lambda: _analyse(root / "findings.json", loaded, sae, folder, store, page)
+    )
     return RunResult(store, folder, page, findings.evaluation, findings.highlights)
+
+
+def _check_training(
+    architecture: str,
+    latents: int | None,
+    k: int | None,
+    rows: int | None,
+    seed: int,
+    kernels: str,
+    device: str | None,
+) -> None:
+    """Refuse now what training would refuse only after the long wait for collection."""
+    architecture_named(architecture)
+    for name, count in {"latents": latents, "k": k, "rows": rows}.items():
+        optional_whole_number(name, count)
+    whole_number("seed", seed, least=0)
+    if latents and k:
+        SparseAutoencoderConfig(1, latents, architecture=architecture, k=k)
+    if kernels != "auto":
+        kernels_for(training_device(device), kernels)
 
 
 def _analyse(
@@ -108,6 +144,8 @@ def _analyse(
         findings = read_sealed(record, _Findings, version=1, remedy="")
         if (findings.weights, findings.page_checksum) == (weights, file_checksum(page)):
             say(f"{page} is already written.")
+            if warning := outlier_warning(findings.evaluation):
+                warnings.warn(warning, HooklineWarning, stacklevel=1)
             return findings
     evaluation = evaluate(sae, store, model=model)
     report = write_report(

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -46,6 +47,59 @@ def test_fvu_is_measured_from_the_mean_at_any_batch_size(tmp_path):
         assert fvu == pytest.approx([1, 0.25, 0], abs=1e-4)
 
 
+def with_sinks():
+    """Rows of which 3 are huge in one channel, and an SAE that reconstructs only that channel."""
+    rows = 2 + torch.randn(300, 4)
+    rows[::100, 0] = 500
+    sae = linear_sae(4, 1, centre=2)
+    sae.decoder.weight.data[1:] = 0
+    return rows, sae
+
+
+@pytest.mark.parametrize("batch_size", [7, None])
+def test_typical_fvu_leaves_out_huge_rows_and_their_pull_on_the_mean(tmp_path, batch_size):
+    rows, sae = with_sinks()
+    limit = 5 * np.median(rows.norm(dim=1))
+    with pytest.warns(hl.HooklineWarning, match=f"3 of the 300 .* --max-norm {limit:.4g} "):
+        result = hl.evaluate(sae, write(tmp_path / "all", rows), batch_size=batch_size)
+    typical = rows[rows[:, 0] < 500]
+    fvu = [(x[:, 1:] - 2).square().sum() / (x - x.mean(0)).square().sum() for x in (typical, rows)]
+    assert [result.fvu_typical, result.fvu] == pytest.approx(list(map(float, fvu)), rel=1e-5)
+    without = hl.evaluate(sae, write(tmp_path / "typical", typical))
+    assert [without.fvu_typical, without.fvu] == pytest.approx([result.fvu_typical] * 2)
+
+
+def test_huge_rows_that_change_nothing_and_rows_of_zeros_give_no_warning(tmp_path):
+    rows, _ = with_sinks()
+    result = hl.evaluate(linear_sae(4, 0.5, centre=2), write(tmp_path / "a", rows))
+    assert (result.outlier_rows, result.fvu_typical) == (3, pytest.approx(result.fvu, rel=0.02))
+    rows[:200] = 0
+    result = hl.evaluate(linear_sae(4, 0.5), write(tmp_path / "b", rows))
+    assert (result.outlier_rows, result.fvu_typical) == (0, None)
+
+
+def test_every_command_leads_with_the_typical_figure_where_huge_rows_decide(tmp_path, cli):
+    rows, sae = with_sinks()
+    store, folder, page = write(tmp_path / "store", rows).path, tmp_path / "sae", tmp_path / "page"
+    sae.save(folder)
+    evaluated = cli("eval", folder, store)
+    assert evaluated.out.startswith("Typical FVU")
+    reported = cli("report", folder, store, "--out", page)
+    assert page.read_text().index("<dt>Typical FVU") < page.read_text().index("<dt>FVU")
+    assert page.read_text().count("--max-norm") == 1
+    rows[::10, 0] = 500  # So that some are held out.
+    options = ("--latents", 8, "--k", 1, "--rows", 2000, "--holdout", 0.3)
+    trained = cli("train", write(tmp_path / "more", rows).path, "--out", tmp_path / "new", *options)
+    assert re.search("Typical FVU +FVU", trained.out)
+    assert [done.err.count("Huge rows decide") for done in (evaluated, reported, trained)] == [
+        1
+    ] * 3
+
+    with pytest.warns(hl.HooklineWarning, match="--max-norm") as caught:
+        given = hl.evaluate(sae, store)
+    assert hl.write_report(sae, store, page, evaluation=given).notes == [str(caught[0].message)]
+
+
 def test_l0_and_dead_fraction(tmp_path):
     store = write(tmp_path, torch.tensor([[1.0, 0], [2, 3], [4, -1], [0, 0]]))
     result = hl.evaluate(linear_sae(2, 1), store, "x")
@@ -80,20 +134,35 @@ def test_an_identity_recovers_all_and_zeros_recover_nothing(text):
 def test_losses_equal_a_plain_loop_that_spares_excluded_positions(text):
     module = hl.load_model(text.provenance.model).module
     sequences = text.sequences(np.unique(text["sequence"][:]))
+    mean = text[text.sites[0]][:].float().mean(0)
 
-    def loss(gain):
-        total = 0.0
+    def predictions(change):
+        found = []
         for tokens in sequences:
-            scale = torch.where(tokens == 256, 1.0, gain)
-            scale[0] = 1
+            kept = ((tokens != 256) & (torch.arange(len(tokens)) > 0))[:, None]
             block = module.get_submodule(text.sites[0])
-            with block.register_forward_hook(lambda *call, scale=scale: call[2] * scale[:, None]):
-                total += float(module(tokens[None], labels=tokens[None]).loss) * (len(tokens) - 1)
-        return total / sum(len(tokens) - 1 for tokens in sequences)
+            with block.register_forward_hook(lambda *c, k=kept: torch.where(k, change(c[2]), c[2])):
+                found.append(module(tokens[None]).logits[0, :-1].double())
+        return torch.distributions.Categorical(logits=torch.cat(found))
 
+    changes = (lambda x: x, lambda x: x / 2, lambda x: 0, lambda x: mean)
+    clean, spliced, *ablated = map(predictions, changes)
+    following = torch.cat([tokens[1:] for tokens in sequences]).long()
+    losses = [-float(one.log_prob(following).mean()) for one in (clean, spliced, *ablated)]
     result = hl.evaluate(linear_sae(tiny.WIDTH, 0.5), text, loss_tokens=10**6)
-    measured = [result.loss_clean, result.loss_spliced, result.loss_ablated]
-    assert measured == pytest.approx([loss(1.0), loss(0.5), loss(0.0)], rel=1e-5)
+    names = ("loss_clean", "loss_spliced", "loss_ablated", "loss_mean_ablated")
+    assert [getattr(result, name) for name in names] == pytest.approx(losses, rel=1e-5)
+    kl = torch.distributions.kl_divergence(clean, spliced).mean()
+    assert (result.kl, result.loss_tokens) == (pytest.approx(float(kl), rel=1e-4), len(following))
+
+
+def test_steering_without_the_error_term_gives_the_spliced_loss(text):
+    model, sae = hl.load_model(text.provenance.model), linear_sae(tiny.WIDTH, 0.5)
+    sequences = [ids.long()[None] for ids in text.sequences(np.unique(text["sequence"][:]))]
+    with hl.steer(model, sae, text.sites[0], error_term=False), torch.no_grad():
+        losses = [float(model.module(ids, labels=ids).loss) for ids in sequences]
+    loss = np.average(losses, weights=[ids.numel() - 1 for ids in sequences])
+    assert hl.evaluate(sae, text, loss_tokens=10**6).loss_spliced == pytest.approx(loss, rel=1e-5)
 
 
 def test_another_model_gives_no_loss_and_says_why(text, tmp_path):
@@ -127,10 +196,12 @@ def test_components_must_be_the_rows_own(tmp_path):
     for site in ("flat", "four"):
         with pytest.raises(InputError, match=r"this SAE takes \(2, 3\)"):
             hl.evaluate(sae, store, site)
-    fvu = (sae(x).decoded_activations.detach() - x).square().sum() / (
-        x - x.mean((0, 1))
-    ).square().sum()
-    assert hl.evaluate(sae, store, "fits").fvu == pytest.approx(float(fvu))
+    sae.encoder.bias.data[1, 3] = -100
+    latents, decoded = (one.detach() for one in sae(x))
+    fvu = (decoded - x).square().sum() / (x - x.mean((0, 1))).square().sum()
+    expected = [float(fvu), float(latents.count_nonzero(-1).float().mean()), 0.1]
+    result = hl.evaluate(sae, store, "fits")
+    assert [result.fvu, result.l0, result.dead_fraction] == pytest.approx(expected)
 
 
 def test_an_sae_that_is_not_finite_gets_no_figures(tmp_path):

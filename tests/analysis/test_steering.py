@@ -10,7 +10,7 @@ from hookline.coders import Provenance
 from hookline.collection import collect_from
 from hookline.errors import HooklineWarning, InputError
 from hookline.models import load_model
-from hookline.training import train_probe
+from hookline.probes import train_probe
 from tests import tiny
 
 SITE = "transformer.h.1"

@@ -3,13 +3,14 @@
 import json
 
 import pytest
+import torch
 
 import hookline as hl
 from tests import tiny
 from tests.processes import torchrun
 from tests.stores import flip_a_bit, reseal
 
-FIGURES = ("fvu", "l0", "dead_fraction", "loss_recovered")
+FIGURES = ("fvu", "l0", "dead_fraction", "loss_recovered", "kl", "fvu_typical")
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +44,58 @@ def test_text_in_evaluated_sae_out_and_nothing_done_twice(job, tmp_path, cli):
     highlight = figures["highlights"][0]
     assert f"Latent {highlight['latent']}," in again.out
     assert f"[{highlight['contexts'][0][1]}]" in again.out
+
+    def as_first_released(fields):
+        fields["evaluation"] = dict(list(fields["evaluation"].items())[:10])
+
+    reseal(tmp_path / "findings.json", as_first_released)
+    before = written()
+    older = cli(*job, "--out", tmp_path)
+    assert (written(), "Loss recovered" in older.out, "KL" in older.out) == (before, True, False)
+
+
+def test_a_loaded_model_whose_sinks_are_named_and_then_dropped(tmp_path):
+    model, data = hl.load_model(tiny.gpt2(tmp_path / "model")), tiny.corpus(tmp_path, 40)
+    sink = model.tokenizer.encode("c")[0]
+    model.module.transformer.wte.weight.data[sink] *= 1000
+    options = {"rows": 4000, "architecture": "batchtopk", "kernels": "torch"}
+    for _ in ("measured", "remembered"):
+        with pytest.warns(hl.HooklineWarning, match="--max-norm") as caught:
+            first = hl.run(tmp_path / "all", model, data, **options)
+        assert sum("decide the FVU" in str(one.message) for one in caught) == 1
+    assert hl.SparseAutoencoder.load(first.sae).config.architecture == "batchtopk"
+    limit = first.evaluation.outlier_norm
+    second = hl.run(tmp_path / "typical", model, data, max_norm=limit, **options)
+    assert second.evaluation.outlier_rows == 0
+    assert sink not in hl.open_store(second.store)["token"][:]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--architecture", "top"),
+        ("--kernels", "fast"),
+        ("--model-dtype", "int8"),
+        ("--latents", 4, "--k", 5),
+    ],
+)
+def test_bad_settings_are_refused_before_collecting(job, tmp_path, cli, options):
+    code, _, err = cli(*job, *options, "--out", tmp_path / "run")
+    assert (code, str(options[-1]) in err, (tmp_path / "run").exists()) == (1, True, False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_dtype", ["fp32", "bf16"])
+def test_the_whole_job_on_a_gpu_agrees_with_an_evaluation_on_the_cpu(tmp_path, model_dtype):
+    model, data = tiny.gpt2(tmp_path / "model"), tiny.corpus(tmp_path, 100)
+    loaded = hl.load_model(model, device="cuda", dtype=model_dtype)
+    result = hl.run(tmp_path / "run", loaded, data, rows=20_000)
+    assert 0 < result.evaluation.fvu < 0.6
+    assert result.highlights
+    on_cpu = hl.evaluate(result.sae, result.store, device="cpu")
+    tolerance = 0.05 if loaded.module.dtype == torch.bfloat16 else 0.002
+    for name in ("fvu", "fvu_typical", "l0", "kl", "loss_spliced", "loss_mean_ablated"):
+        assert getattr(result.evaluation, name) == pytest.approx(getattr(on_cpu, name), tolerance)
 
 
 def test_damage_to_a_finished_run_is_mended_or_named(job, tmp_path, cli):

@@ -9,39 +9,64 @@ import torch
 
 from hookline import models
 from hookline._arguments import optional_whole_number, whole_number
-from hookline._console import progress
 from hookline._files import PathLike
-from hookline.analysis.splicing import spliced_losses
+from hookline.analysis.losses import spliced_losses
+from hookline.analysis.reconstruction import OUTLIER_FACTOR, measure_reconstruction
 from hookline.coders import SparseAutoencoder
 from hookline.coders.applying import as_sae, fitting_column, placed
 from hookline.defaults import EVALUATION_ROWS, LOSS_TOKENS
 from hookline.errors import HooklineWarning, InputError
-from hookline.parallel import choose_device
-from hookline.store import Column, Rows, Store, as_store
+from hookline.parallel import explain_out_of_memory, training_device
+from hookline.store import Rows, Store, as_store
 from hookline.store.column import Indices
 from hookline.store.reader import verify_before_use
 from hookline.store.rows import as_rows
 
-_LATENT_VALUES_AT_ONCE = 1 << 23
+# Outliers decide the FVU if it is this far from the typical one, as a share of the larger.
+_DECIDING_SHARE = 0.1
+_NEGLIGIBLE_FVU = 0.001
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """`held_out` is False if the SAE was not trained on this store, or was trained on all of it.
+    """An SAE's figures on a store.
 
-    The losses are None unless the store holds the tokens of a causal language model.
+    The losses and `kl` are means over `loss_tokens` predictions, in nats. They are None unless the
+    store holds the tokens of a causal language model.
     """
 
     fvu: float
+    """The squared error over the rows' squared distance from their mean."""
     l0: float
     dead_fraction: float
     rows: int
     held_out: bool
+    """False if the SAE was not trained on this store, or was trained on all of it."""
     loss_clean: float | None = None
     loss_spliced: float | None = None
     loss_ablated: float | None = None
+    """With zeros in place of the rows."""
     loss_recovered: float | None = None
+    """(ablated - spliced) / (ablated - clean)."""
     loss_tokens: int = 0
+    kl: float | None = None
+    """KL(clean || spliced) of the next token's distribution."""
+    loss_mean_ablated: float | None = None
+    """With the mean of the evaluated rows in place of each."""
+    fvu_typical: float | None = None
+    """The FVU of the rows under `outlier_norm`, from their own mean. None if they do not vary."""
+    outlier_rows: int = 0
+    """How many of `rows` are not under `outlier_norm`."""
+    outlier_norm: float | None = None
+    """Five times the rows' median norm."""
+
+    @property
+    def outliers_decide(self) -> bool:
+        """Whether `fvu` says more about a few huge rows than about the others."""
+        if self.fvu_typical is None or not self.outlier_rows:
+            return False
+        tolerance = max(_DECIDING_SHARE * max(self.fvu, self.fvu_typical), _NEGLIGIBLE_FVU)
+        return abs(self.fvu - self.fvu_typical) > tolerance
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -51,17 +76,46 @@ def in_words(result: Evaluation) -> list[tuple[str, str, str]]:
     """Each figure's name, value and meaning, for the terminal and for the report."""
     which = "held-out rows" if result.held_out else "rows (no held-out split applies)"
     figures = [
-        ("FVU", f"{result.fvu:.3f}", f"of the variance is unexplained, on {result.rows:,} {which}"),
+        ("FVU", f"{result.fvu:.3f}", f"of the variance is unexplained, on {result.rows:,} {which}")
+    ]
+    if result.outliers_decide:
+        typical = f"on {result.rows - result.outlier_rows:,} of {result.rows:,} {which}"
+        figures = [
+            (
+                "Typical FVU",
+                f"{result.fvu_typical:.3f}",
+                f"of the variance is unexplained, {typical}",
+            ),
+            ("FVU", f"{result.fvu:.3f}", f"with the {result.outlier_rows:,} huge row(s) included"),
+        ]
+    figures += [
         ("L0", f"{result.l0:.1f}", "latents fire on a row"),
         ("Dead", f"{result.dead_fraction:.1%}", "of the latents fire on none"),
     ]
     if result.loss_recovered is not None:
         losses = (
             f"loss {result.loss_clean:.3f} clean, {result.loss_spliced:.3f} with the SAE, "
-            f"{result.loss_ablated:.3f} ablated"
+            f"{result.loss_ablated:.3f} with zeros"
         )
+        if result.loss_mean_ablated is not None:
+            losses += f", {result.loss_mean_ablated:.3f} with the mean"
         figures.append(("Loss recovered", f"{result.loss_recovered:.1%}", losses))
+    if result.kl is not None:
+        figures.append(("KL", f"{result.kl:.3f}", "nats from the clean predictions to the SAE's"))
     return figures
+
+
+def outlier_warning(result: Evaluation) -> str | None:
+    """What to tell the user, if a few huge rows decide the FVU."""
+    if not result.outliers_decide:
+        return None
+    limit = f"{result.outlier_norm:.4g}"
+    return (
+        f"Huge rows decide the FVU: {result.outlier_rows:,} of the {result.rows:,} have at least "
+        f"{OUTLIER_FACTOR} times the median norm, as attention sinks do. It is "
+        f"{result.fvu_typical:.3f} without them (fvu_typical) and {result.fvu:.3f} with them. To "
+        f"drop them, run or collect into a new folder with --max-norm {limit} (max_norm={limit})."
+    )
 
 
 def evaluate(
@@ -80,14 +134,14 @@ def evaluate(
 
     An SAE that was trained elsewhere is measured on the whole store. At most `rows` rows are used,
     evenly spread, and about `loss_tokens` tokens for the model's loss (0 skips it). `model`
-    stands in for the one that the store names.
+    stands in for the one that the store names. It warns if a few huge rows decide the FVU.
     """
     rows, batch_size = whole_number("rows", rows), optional_whole_number("batch_size", batch_size)
     loss_tokens = whole_number("loss_tokens", loss_tokens, least=0)
     check_model(model)
     store, sae = as_store(store), as_sae(sae)
-    if device is not None:
-        sae = placed(sae, choose_device(device))
+    # The sums need float64, as training does. On a Mac, only the model runs on the GPU.
+    sae = placed(sae, training_device(sae.tied_bias.device if device is None else device))
     column = fitting_column(sae, store, site, positions=True)
     verify_before_use(store, [column.name])
     held_out = _held_out(sae, store) if subset is None else None
@@ -96,13 +150,17 @@ def evaluate(
         raise InputError("There are no rows to evaluate on. Choose a subset that has some.")
     count = min(rows, len(chosen))
     indices = chosen.take(np.arange(count) * len(chosen) // count)
-    fvu, l0, dead_fraction = _reconstruction(sae, column, indices, batch_size)
-    result = Evaluation(fvu, l0, dead_fraction, rows=count, held_out=bool(held_out))
+    with explain_out_of_memory("evaluating", "Lower batch_size (--batch-size)."):
+        figures, mean = measure_reconstruction(sae, column, indices, batch_size)
+    result = Evaluation(rows=count, held_out=bool(held_out), **figures._asdict())
+    if warning := outlier_warning(result):
+        warnings.warn(warning, HooklineWarning, stacklevel=2)
     if not (loss_tokens and store.provenance.causal and "token" in store):
         return result
     try:
-        model = model_of(store, model, device)
-        losses = spliced_losses(model, sae, store, column.name, chosen, loss_tokens)
+        with explain_out_of_memory("measuring the loss", "Skip it with --loss-tokens 0."):
+            model = model_of(store, model, device)
+            losses = spliced_losses(model, sae, store, column.name, chosen, loss_tokens, mean)
     except InputError as error:
         warnings.warn(f"The model's loss was not measured. {error}", HooklineWarning, stacklevel=2)
         return result
@@ -117,12 +175,13 @@ def check_model(model: object) -> None:
 def model_of(
     store: Store, model: "models.LoadedModel | PathLike | None", device: str | torch.device | None
 ) -> "models.LoadedModel":
-    """`model`, loaded; by default the one that the store names, at that revision."""
+    """`model`, loaded; by default the one that the store names, at its revision and dtype."""
     if isinstance(model, models.LoadedModel):
         return model
     origin = store.provenance
     name, revision = (model, None) if model else (str(origin.model), origin.revision)
-    return models.load_model(name, revision=revision, device=device)
+    dtype = origin.options.get("model_dtype")
+    return models.load_model(name, revision=revision, device=device, dtype=dtype)
 
 
 def _held_out(sae: SparseAutoencoder, store: Store) -> Rows | None:
@@ -138,37 +197,3 @@ def _held_out(sae: SparseAutoencoder, store: Store) -> Rows | None:
         )
         return None
     return store.split(origin.holdout, origin.seed or 0)[1]
-
-
-@torch.no_grad()
-def _reconstruction(
-    sae: SparseAutoencoder, column: Column, indices: np.ndarray, batch_size: int | None
-) -> tuple[float, float, float]:
-    """FVU, L0 and dead fraction, from sums over all rows, so that batches leave no trace."""
-    latent_values = column.shape[1:-1].numel() * sae.config.n_learned_features
-    batch_size = batch_size or max(1, _LATENT_VALUES_AT_ONCE // latent_values)
-    shape = sae.tied_bias.shape
-    # Sums are taken about one of the rows, which keeps a large mean from cancelling the variance.
-    origin = column[int(indices[0])].double().reshape(-1, *shape)[0]
-    total, fired = torch.zeros_like(origin), torch.zeros((), dtype=torch.int64)
-    squares, error, count = 0.0, 0.0, 0
-    with progress("Evaluating rows", len(indices)) as advance:
-        for start in range(0, len(indices), batch_size):
-            rows = column.gather(indices[start : start + batch_size])
-            x = rows.reshape(-1, *shape)
-            latents, decoded = sae(x.to(sae.tied_bias.device))
-            fired = fired + latents.count_nonzero(0).cpu()
-            x = x.double()
-            error += float((x - decoded.cpu()).square_().sum())
-            total += (x - origin).sum(0)
-            squares += float((x - origin).square_().sum())
-            count += len(x)
-            advance(len(rows))
-    variance = squares - float(total.square().sum()) / count
-    if not variance > 0:
-        raise InputError(
-            f"The {len(indices):,} row(s) of {column.name!r} to evaluate on do not vary, so FVU "
-            "has no meaning. Collect more rows, or hold out more of them."
-        )
-    l0 = float(fired.sum()) / (count * shape[:-1].numel())
-    return error / variance, l0, float((fired == 0).double().mean())

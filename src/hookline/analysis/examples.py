@@ -14,9 +14,8 @@ from hookline.coders import SparseAutoencoder
 from hookline.coders.applying import as_sae, fitting_column, placed
 from hookline.errors import InputError
 from hookline.kernels import kernels_for
-from hookline.parallel import choose_device
+from hookline.parallel import training_device
 from hookline.store import Store, as_store
-from hookline.store.reader import verify_before_use
 
 _BATCH_NUMBERS = 1 << 25  # Rows times latents.
 _BATCH_ROWS = 8192
@@ -51,22 +50,26 @@ def find_examples(
     spread: int = 6,
     device: str | torch.device | None = None,
 ) -> Examples:
-    """Search every row of the store for `latents` (by default all). Memory is per latent."""
+    """Search every row of the store for `latents` (by default all).
+
+    Memory grows with the number of latents, not of rows. The store's checksums are left unread.
+    """
     store, sae = as_store(store), as_sae(sae)
     column = fitting_column(sae, store, site)
     total = count_latents(sae)
     chosen = choose_latents(range(total) if latents is None else latents, total)
     if top < 1 or not 1 <= spread <= BINS:
         raise InputError(f"top must be at least 1 and spread 1 to {BINS}, not {top} and {spread}.")
-    verify_before_use(store, [column.name])
-    sae = placed(sae, choose_device(device), torch.float32)
+    sae = placed(sae, training_device(device), torch.float32)
     before, after = (BEFORE, AFTER) if "token" in store else (0, 0)
-    size = min(max(_BATCH_NUMBERS // total, 256), _BATCH_ROWS, len(store))
+    # A batch takes room for each chosen latent. Without TopK, its code may have a slot for any.
+    held = len(chosen) if sae.config.architecture == "topk" else total
+    size = min(max(_BATCH_NUMBERS // held, 256), _BATCH_ROWS, len(store))
     search = Search(chosen, total, top, size, before, after)
     with progress("Finding examples", len(store)) as advance:
         for start in range(0, len(store), size):
             stop = min(start + size, len(store))
-            # Batches overlap by a window, so that each holds all that its examples need.
+            # Encode some rows on either side too, since an example shows its neighbours' values.
             first = max(start - before, 0)
             rows, numbers, values = _encode(sae, column[first : stop + after])
             search.add(rows + first, numbers, values, start, stop)
@@ -103,8 +106,10 @@ def choose_latents(latents: Iterable[int], total: int) -> ndarray:
 def _encode(sae: SparseAutoencoder, x: torch.Tensor) -> tuple[ndarray, ...]:
     """The rows, latents and values of the activations above zero."""
     x = x.to(sae.tied_bias)
-    # Training's kernel selects as it multiplies, in half the time of the dense way.
-    code = sae.encode_sparse(x, kernels=kernels_for(x.device) if x.is_cpu else None)
+    # On a CPU, training's TopK kernel takes half the time of a plain product and selection.
+    fast = x.is_cpu and sae.config.architecture == "topk"
+    code = sae.encode_sparse(x, kernels=kernels_for(x.device) if fast else None)
+    # Each component's latents are numbered after those of the component before.
     firsts = torch.arange(0, count_latents(sae), code.n_latents, device=x.device)[:, None]
     values, latents = code.values.flatten(1), (code.indices + firsts).flatten(1)
     used = values > 0

@@ -1,10 +1,10 @@
-"""Which positions of a pass steering may edit: not the first, special tokens or padding."""
+"""Which positions of a pass a splice may change: the kind that its coder was trained on."""
 
 import inspect
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,38 @@ from hookline.hooks.sites import find_sites
 from hookline.parallel import unwrap
 
 
-class Positions:
-    """Tells which positions of a pass to edit, though a cache hides where the pass begins."""
+class Positions(Protocol):
+    def watch(self) -> AbstractContextManager[None]:
+        """A context around the passes, for any hooks that `chosen` relies on."""
+
+    def chosen(self, x: Tensor) -> Tensor:
+        """A mask over the leading axes of `x`, a site's value in the current pass."""
+
+
+class MarkedPositions:
+    """Those that `mask` (batch, positions) marks, such as the ones that have rows in a store."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.mask = mask
+
+    def watch(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def chosen(self, x: Tensor) -> Tensor:
+        mask = self.mask.flatten() if x.ndim == 2 else self.mask
+        if x.shape[: mask.ndim] != mask.shape:
+            raise InputError(
+                f"The site has shape {tuple(x.shape)} for tokens of shape "
+                f"{tuple(self.mask.shape)}. Choose a site that has one row for each token."
+            )
+        return mask.to(x.device)
+
+
+class OrdinaryPositions:
+    """Those that collection keeps by default: not the first, special tokens or padding.
+
+    They are worked out from the model's inputs, since with a cache a pass begins mid-sequence.
+    """
 
     def __init__(
         self, model: nn.Module, site: str, skip_first: bool, skip_tokens: Iterable[int] | None
@@ -40,12 +70,15 @@ class Positions:
         names = inspect.signature(module.forward).parameters
         inputs = dict(zip(names, args, strict=False), **kwargs)
         self.inputs = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
-        # Read now: by the time of the site, earlier layers have added this pass to the cache.
+        # Count now: by the time the site runs, earlier layers have added this pass to the cache.
         self.seen = _cached_tokens(inputs)
 
     def chosen(self, x: Tensor) -> Tensor:
-        """A mask over all axes of `x` but the last."""
         if x.ndim == 2:
+            tokens = self.inputs.get("input_ids", self.inputs.get("inputs_embeds"))
+            if tokens is not None and tokens.ndim > 1 and len(x) == tokens.shape[:2].numel():
+                # Some layers, such as OPT's MLP, merge the batch and position axes.
+                return self.chosen(x.unflatten(0, tokens.shape[:2])).flatten()
             return x.new_ones(len(x), dtype=torch.bool)
         if x.ndim != 3:
             raise InputError(
@@ -90,9 +123,11 @@ def _reader(model: nn.Module, site: nn.Module) -> nn.Module | None:
 
 
 def _cached_tokens(inputs: dict[str, Any]) -> int:
+    """How many tokens of the sequence came before this pass."""
     if (places := inputs.get("cache_position")) is not None:
         return int(places[0])
-    if (cache := inputs.get("cache_params")) is not None:  # A recurrent state has no length.
+    if (cache := inputs.get("cache_params")) is not None:
+        # A recurrent state has no length. Any count above 0 says that this is not the start.
         return int(cache.has_previous_state())
     cache = inputs.get("past_key_values")
     return 0 if cache is None else int(cache.get_seq_length())

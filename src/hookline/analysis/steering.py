@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hookline import models
 from hookline._files import PathLike
-from hookline.analysis.positions import Positions
+from hookline.analysis.positions import OrdinaryPositions
+from hookline.analysis.splice import Splice, check_one_site, splice
 from hookline.coders import SparseAutoencoder
 from hookline.coders.applying import as_sae, check_fits
+from hookline.data.tokens import special_ids
 from hookline.errors import InputError
-from hookline.hooks import edit
-from hookline.hooks.modes import evaluating
-from hookline.hooks.sites import find_sites
+from hookline.hooks.paths import ModelLike, as_module
 from hookline.parallel import unwrap
 
 Target = Any  # A latent's number, or a direction of shape (width,).
@@ -26,7 +27,7 @@ Amounts = Mapping[Target, float] | Iterable[tuple[Target, float]]
 
 @contextmanager
 def steer(
-    model: nn.Module,
+    model: ModelLike,
     sae: SparseAutoencoder | PathLike | None = None,
     site: str | None = None,
     *,
@@ -48,34 +49,27 @@ def steer(
             Without it the model goes on from the reconstruction.
         skip_first: Leave each sequence's first position alone. Collection leaves it out, and in
             most language models it is far larger than anything that the SAE has seen.
-        skip_tokens: Token ids to leave alone. By default, the special ones in the model's config.
+        skip_tokens: Token ids to leave alone. By default the special ones: the tokenizer's for
+            what `load_model` returns, and those in the model's config for a bare module.
     """
+    if skip_tokens is None and isinstance(model, models.LoadedModel) and model.kind == "text":
+        skip_tokens = special_ids(model.tokenizer)
+    model = as_module(model)
     sae = None if sae is None else as_sae(sae)
     site = _choose_site(model, sae, site)
     edits = [_Edit(target, amount, False) for target, amount in _pairs(add, "add")]
     edits += [_Edit(target, value, True) for target, value in _pairs(clamp, "clamp")]
     edits += [_Edit(target, 0.0, True) for target in _targets(ablate)]
     change = _Change(sae, edits, error_term)
-    positions = Positions(model, site, skip_first, skip_tokens)
-
-    def apply(x: Tensor) -> Tensor:
-        chosen = positions.chosen(x)
-        return x.index_put((chosen,), change(x[chosen]))
-
-    with ExitStack() as stack:
-        if sae is not None:
-            # In training mode BatchTopK would let one position's latents depend on the others.
-            stack.enter_context(evaluating(sae))
-        stack.enter_context(positions.watch())
-        stack.enter_context(edit(model, {site: apply}))
+    positions = OrdinaryPositions(model, site, skip_first, skip_tokens)
+    with splice(model, sae, change, positions, reads=site):
         yield
 
 
 def _choose_site(model: nn.Module, sae: SparseAutoencoder | None, site: str | None) -> str:
     if site is None and (sae is None or (site := sae.provenance.site) is None):
         raise InputError("No SAE says which site to steer. Give one, such as 'transformer.h.2'.")
-    if len(found := find_sites(model, site)) > 1:
-        raise InputError(f"{site!r} matches {len(found)} sites. Steer each in a block of its own.")
+    check_one_site(model, site)
     if sae is not None:
         name = getattr(unwrap(model), "name_or_path", None) or None
         if name and Path(name).is_dir():
@@ -112,7 +106,7 @@ def _is_number(target: Target) -> bool:
 
 
 class _Change:
-    """What happens to rows (n, width): the SAE and its latents' edits, then the directions'."""
+    """The rewrite of a site's rows (n, width): latents are edited first, then directions."""
 
     def __init__(self, sae: SparseAutoencoder | None, edits: list[_Edit], error_term: bool) -> None:
         if sae is not None and sae.config.n_components is not None:
@@ -135,28 +129,16 @@ class _Change:
             raise InputError(f"There is no latent {number}. Choose from 0 to {total - 1}.")
         return one._replace(target=int(number))
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        x = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    def __call__(self, at: Splice) -> Tensor:
+        x = at.outputs
         if self.sae is not None:
-            check_fits(self.sae, x.shape[-1])
-            x = self._splice(self.sae, x)
-        if self.directions:
-            x = self._move(x)
-        result = x.to(rows.dtype)
-        if not result.isfinite().all() and rows.isfinite().all():
-            raise InputError(f"The steered activations overflow {rows.dtype}. Use smaller amounts.")
-        return result
-
-    def _splice(self, sae: SparseAutoencoder, x: Tensor) -> Tensor:
-        numbers = [one.target for one in self.latents]
-        shifts = x.new_tensor([one.amount for one in self.latents]).expand(len(x), -1)
-        if not self.error_term or any(one.holds for one in self.latents):
-            latents = sae.encode(x.to(sae.tied_bias.device))
-            holds = x.new_tensor([one.holds for one in self.latents])
-            shifts = shifts - holds * latents[:, numbers].to(x)
-            # With the error term, x is the reconstruction plus its error, and without rounding.
-            x = x if self.error_term else sae.decode(latents).to(x)
-        return x + shifts @ sae.directions[numbers].to(x)
+            numbers = [one.target for one in self.latents]
+            amounts = x.new_tensor([one.amount for one in self.latents]).expand(len(x), -1)
+            if any(one.holds for one in self.latents):
+                holds = x.new_tensor([one.holds for one in self.latents])
+                amounts = amounts - holds * at.activations(numbers)
+            x = at.shifted(numbers, amounts, error_term=self.error_term)
+        return self._move(x) if self.directions else x
 
     def _move(self, x: Tensor) -> Tensor:
         for one in self.directions:
@@ -168,6 +150,7 @@ class _Change:
         if held := [one for one in self.directions if one.holds]:
             # Solved together, since setting one direction would disturb another that overlaps it.
             vectors = torch.stack([one.target.to(x) for one in held])
+            # A row's product with a gauge is how many times it holds that vector.
             gauges = vectors / vectors.square().sum(1, keepdim=True)
             missing = x.new_tensor([one.amount for one in held]) - x @ gauges.T
             x = x + missing @ torch.linalg.pinv(gauges).T

@@ -12,6 +12,7 @@ from hookline.cli._shared import (
     Dtype,
     Json,
     Model,
+    ModelDtype,
     Seed,
     TextColumn,
     print_json,
@@ -34,9 +35,15 @@ def run(
         str | None, typer.Option(help="The data's column of labels, to probe the store later.")
     ] = None,
     dtype: Dtype = "fp16",
+    model_dtype: ModelDtype = None,
+    max_norm: Annotated[
+        float | None, typer.Option(help="Leave out rows with a larger norm, such as sinks.")
+    ] = None,
+    architecture: Annotated[str, typer.Option(help="topk, batchtopk, jumprelu or relu.")] = "topk",
     latents: Annotated[int | None, suited_count("The SAE's width.")] = None,
     k: Annotated[int | None, suited_count("Active latents per row.")] = None,
     rows: Annotated[int | None, suited_count("Rows to train on, over all epochs.")] = None,
+    kernels: Annotated[str, typer.Option(help="auto, torch, numba or triton.")] = "auto",
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
@@ -56,6 +63,10 @@ def run(
         rows=rows,
         seed=seed,
         device=device,
+        architecture=architecture,
+        kernels=kernels,
+        model_dtype=model_dtype,
+        max_norm=max_norm,
     )
     if as_json:
         paths = {"store": result.store, "sae": result.sae, "report": result.report}

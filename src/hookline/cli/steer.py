@@ -8,7 +8,7 @@ import typer
 import hookline as hl
 from hookline._console import is_first_rank, printable, say
 from hookline._files import as_path
-from hookline.cli._shared import Device, Json, SaeSite, Seed, print_json
+from hookline.cli._shared import Device, Json, ModelDtype, SaeSite, Seed, print_json
 from hookline.errors import InputError
 
 
@@ -32,12 +32,13 @@ def steer(
     seed: Seed = 0,
     model: Annotated[str | None, typer.Option(help="[default: the SAE's own]")] = None,
     site: SaeSite = None,
+    model_dtype: ModelDtype = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Print plain and steered text side by side."""
-    from hookline.data.tokens import special_ids
     from hookline.models import load_model
+    from hookline.parallel import training_device
 
     if not is_first_rank():
         return
@@ -49,11 +50,11 @@ def steer(
     }
     if (name := model or origin.model) is None or (site := site or origin.site) is None:
         raise InputError(f"{source} does not name its model and site. Give --model and --site.")
-    loaded = load_model(name, device=device, revision=None if model else origin.revision)
+    revision = None if model else origin.revision
+    loaded = load_model(name, device=device, revision=revision, dtype=model_dtype)
     options: dict[str, Any] = {"max_new_tokens": tokens, "temperature": temperature, "seed": seed}
-    special = special_ids(loaded.tokenizer) if loaded.causal else ()
-    sae = sae and sae.to(loaded.device)
-    with hl.steer(loaded.module, sae, site, error_term=error_term, skip_tokens=special, **edits):
+    sae = sae and sae.to(training_device(loaded.device))
+    with hl.steer(loaded, sae, site, error_term=error_term, **edits):
         steered = loaded.generate(prompt, **options)
     plain = loaded.generate(prompt, **options)
 
@@ -76,7 +77,7 @@ def _open(source: str) -> tuple[Any, Any, Callable[[str], Any]]:
     from hookline.pages.probe_folder import PLOT
     from hookline.probes.probe import CONFIG, Probe
 
-    # Of a folder of several probes, Probe.load lists them.
+    # A folder of several probes has their plot. Probe.load refuses it, and names the choices.
     if not any((as_path(source) / name).exists() for name in (CONFIG, PLOT)):
         sae = hl.SparseAutoencoder.load(source)
         return sae, sae.provenance, _latent

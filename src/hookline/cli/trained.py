@@ -10,6 +10,18 @@ from hookline.errors import HooklineWarning, InputError
 if TYPE_CHECKING:
     from hookline.coders import SparseAutoencoder
 
+# The heading and the format of each column.
+_COLUMNS = {
+    "site": ("Site", ""),
+    "architecture": ("Architecture", ""),
+    "latents": ("Latents", ","),
+    "l0": ("L0", ".1f"),
+    "fvu_typical": ("Typical FVU", ".3f"),
+    "fvu": ("FVU", ".3f"),
+    "dead_fraction": ("Dead", ".1%"),
+    "path": ("In", ""),
+}
+
 
 def print_trained(
     saes: dict[str, "SparseAutoencoder"],
@@ -34,12 +46,16 @@ def print_trained(
     if as_json:
         print_json({"saes": lines, "plot": plot} if several else lines[0])
         return
-    print_table(map(_cells, lines), ("Site", "Architecture", "Latents", "L0", "FVU", "Dead", "In"))
+    columns = dict(_COLUMNS)
+    if not any(line["outliers_decide"] for line in lines):
+        del columns["fvu_typical"]
+    print_table((_cells(line, columns) for line in lines), [title for title, _ in columns.values()])
     if plot:
         print_text(f"\nSparsity against error: {plot}")
 
 
-def _cells(line: dict[str, Any]) -> list[object]:
-    styles = {"latents": ",", "l0": ".1f", "fvu": ".3f", "dead_fraction": ".1%"}
-    figures = ["-" if line[name] is None else format(line[name], s) for name, s in styles.items()]
-    return [line["site"], line["architecture"], *figures, line["path"]]
+def _cells(line: dict[str, Any], columns: dict[str, tuple[str, str]]) -> list[str]:
+    return [
+        "-" if line[name] is None else format(line[name], style)
+        for name, (_, style) in columns.items()
+    ]

@@ -16,6 +16,7 @@ from hookline.store import Store, as_store
 
 PLOT, TABLE = "frontier.svg", "frontier.json"
 _FIGURES = ("fvu", "l0", "dead_fraction", "held_out")
+_OUTLIER_FIGURES = ("fvu_typical", "outlier_rows", "outliers_decide")
 
 
 def compare_saes(
@@ -60,20 +61,22 @@ def summary(name: str, sae: SparseAutoencoder, result: Evaluation | None) -> dic
         "architecture": sae.config.architecture,
         "latents": sae.config.n_learned_features,
         "k": sae.config.k,
-        **{figure: getattr(result, figure, None) for figure in _FIGURES},
+        **{figure: getattr(result, figure, None) for figure in _FIGURES + _OUTLIER_FIGURES},
     }
 
 
 def _plot(saes: Mapping[str, SparseAutoencoder], results: Mapping[str, Evaluation]) -> str:
     """A line joins the autoencoders that differ only in their sparsity."""
     lines: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    typical = any(result.outliers_decide for result in results.values())
     for name, sae in saes.items():
         config, result = sae.config, results[name]
         parts = [sae.provenance.site, config.architecture, f"{config.n_learned_features:,}"]
-        lines[" ".join(filter(None, parts))].append((result.l0, result.fvu))
+        fvu = result.fvu_typical if typical and result.fvu_typical is not None else result.fvu
+        lines[" ".join(filter(None, parts))].append((result.l0, fvu))
     return line_plot(
         {name: sorted(points) for name, points in lines.items()},
         title="Sparsity against error",
         x_label="L0 (active latents per row)",
-        y_label="FVU",
+        y_label="FVU of typical rows" if typical else "FVU",
     )

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from playwright.sync_api import expect
-from tests.analysis.report.conftest import HOSTILE, LABEL, random_sae
 
 import hookline as hl
 from hookline.collection import collect_from
@@ -14,6 +13,7 @@ from hookline.errors import HooklineWarning
 from hookline.models import language, load_model
 from hookline.pages.report import contents
 from tests import tiny
+from tests.pages.report.conftest import HOSTILE, LABEL, random_sae
 
 
 def dense(sae, store):

@@ -3,7 +3,6 @@ import shutil
 
 import pytest
 import torch
-from tests.analysis.report.conftest import random_sae
 
 import hookline as hl
 from hookline.analysis import Evaluation
@@ -11,6 +10,7 @@ from hookline.collection import collect_from
 from hookline.errors import HooklineWarning, InputError, WriteError
 from hookline.store import Column
 from tests import tiny
+from tests.pages.report.conftest import random_sae
 
 MEASURED = Evaluation(fvu=0.125, l0=4, dead_fraction=0.5, rows=777, held_out=True)
 

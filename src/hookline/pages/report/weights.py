@@ -9,7 +9,7 @@ from torch import Tensor
 from hookline import models
 from hookline.coders import SparseAutoencoder
 from hookline.data import token_texts
-from hookline.models import language
+from hookline.models import cpu, language
 from hookline.pages.report.page import note
 
 NEIGHBOURS = 6
@@ -34,7 +34,7 @@ def _nearest(directions: Tensor, latents: Tensor) -> dict[str, Any]:
     units = torch.nn.functional.normalize(directions, dim=1)
     count, found = min(NEIGHBOURS, len(units) - 1), []
     for some in latents.split(max(_NUMBERS_AT_ONCE // len(units), 1)):
-        found.append((units[some] @ units.T).scatter_(1, some[:, None], -2).topk(count))
+        found.append(cpu.linear(units[some], units).scatter_(1, some[:, None], -2).topk(count))
     cosines, others = _joined(found)
     return {"each": count, "latents": others.numpy(), "cosines": cosines.numpy()}
 
@@ -48,12 +48,13 @@ def _effects(directions: Tensor, model: "models.LoadedModel") -> dict[str, Any] 
             "input of the model's head. They are shown for sites such as a block's output."
         )
         return None
-    # Some heads have spare rows. A shift of all logits changes no probability.
+    # Some heads are padded with rows that stand for no token.
     table = table[: len(model.tokenizer)].to(directions.device)
+    # Raising all logits alike changes no probability, so that part of an effect is removed.
     table -= table.mean(0)
     count, raised, lowered = min(TOKENS, len(table)), [], []
     for some in directions.split(max(_NUMBERS_AT_ONCE // len(table), 1)):
-        logits = some @ table.T
+        logits = cpu.linear(some, table)
         raised.append(logits.topk(count))
         lowered.append(logits.topk(count, largest=False))
     logits, ids = (
@@ -69,6 +70,7 @@ def _joined(parts: list[Any]) -> tuple[Tensor, ...]:
 
 
 def _token_text(tokenizer: Any, id: int) -> str:
-    """After another token, where it keeps its leading space. Part of a character shows its id."""
+    """The token's text, or its id if it holds only part of a character."""
+    # Some tokenizers drop the first token's leading space, so this one is decoded second.
     text = token_texts(tokenizer, [id, id])[1]
     return text if text and "\ufffd" not in text else f"<{id}>"

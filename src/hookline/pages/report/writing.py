@@ -12,7 +12,13 @@ import torch
 
 from hookline import models
 from hookline._files import PathLike, as_path, temporary_name, write_atomically, writing
-from hookline.analysis.evaluation import Evaluation, check_model, evaluate, model_of
+from hookline.analysis.evaluation import (
+    Evaluation,
+    check_model,
+    evaluate,
+    model_of,
+    outlier_warning,
+)
 from hookline.analysis.examples import choose_latents, count_latents, find_examples
 from hookline.analysis.highlights import Highlight, highlights
 from hookline.coders import SparseAutoencoder
@@ -20,9 +26,9 @@ from hookline.coders.applying import as_sae, fitting_column
 from hookline.defaults import LOSS_TOKENS, REPORT_LATENTS
 from hookline.errors import HooklineError, HooklineWarning, InputError
 from hookline.pages.report import contents, overview, page, weights
-from hookline.parallel import choose_device
+from hookline.parallel import choose_device, training_device
 from hookline.store import Store, as_store
-from hookline.store.reader import has_text
+from hookline.store.reader import has_text, verify_before_use
 from hookline.training.metrics import METRICS
 
 
@@ -32,7 +38,7 @@ class Report(NamedTuple):
     size: int
     """In bytes."""
     notes: list[str]
-    """What the page lacks, and why. Each is also a warning, and is on the page."""
+    """The warnings at the top of the page: what it lacks, and what may mislead."""
     highlights: list[Highlight]
     """A few latents to look at first."""
 
@@ -66,15 +72,21 @@ def write_report(
         chosen = _choose(latents, count_latents(sae))
         _claim(path)
         model, tokenizer = _load(store, model, device)
-        evaluation = evaluation or _evaluate(sae, store, site, model, device)
+        if evaluation is None:
+            evaluation = _evaluate(sae, store, site, model, device)
+        else:  # Evaluating is what checks the store's files otherwise.
+            verify_before_use(store, [site])
         examples = find_examples(sae, store, site, latents=chosen, device=device)
         first = highlights(examples, tokenizer)
         data = {
             **contents.describe(examples, tokenizer),
-            **weights.describe(sae, chosen, model, device),
+            **weights.describe(sae, chosen, model, training_device(device)),
             "first": first[0].latent if first else None,
         }
         summary = overview.describe(sae, examples, evaluation, metrics)
+    # Figures that were passed in gave their warning when they were measured.
+    if evaluation and (warning := outlier_warning(evaluation)) and warning not in notes:
+        notes.insert(0, warning)
     content = page.render(summary, data, notes)
     _claim(path)
     write_atomically(path, content)
@@ -106,7 +118,7 @@ def _claim(path: Path) -> None:
 
 @contextmanager
 def _noting() -> Iterator[list[str]]:
-    """List the block's warnings when it ends, since the page's reader needs them too."""
+    """Collect the block's warnings for the page, and raise each of them once when it ends."""
     notes: list[str] = []
     with warnings.catch_warnings(record=True, action="always", category=HooklineWarning) as caught:
         yield notes

@@ -1,0 +1,186 @@
+"""A language model's next-token loss, with a site's rows kept, reconstructed or ablated."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hookline import models
+from hookline._console import progress
+from hookline.analysis.positions import MarkedPositions
+from hookline.analysis.replay import Replay
+from hookline.analysis.splice import Splice, splice
+from hookline.coders import SparseAutoencoder
+from hookline.errors import InputError
+from hookline.models import cpu, inputs, language
+from hookline.store import Rows, Store
+
+# Two passes' logits are held at once, each of this many tokens times the vocabulary.
+_TOKENS_AT_ONCE = 1024
+# Rows that differ from the stored ones by more than this share of their squared norm come from
+# another model. Storage and half-precision arithmetic stay far below it.
+_LARGEST_MISMATCH = 0.01
+
+_Rewrite = Callable[[Splice], Tensor]
+
+
+class Losses(NamedTuple):
+    """Means over the predicted tokens, in nats. `Evaluation` describes each."""
+
+    loss_clean: float
+    loss_spliced: float
+    loss_ablated: float
+    loss_mean_ablated: float
+    kl: float
+    loss_recovered: float | None
+    loss_tokens: int
+
+
+def spliced_losses(
+    model: "models.LoadedModel",
+    sae: SparseAutoencoder,
+    store: Store,
+    site: str,
+    rows: Rows,
+    tokens: int,
+    mean: Tensor,
+) -> Losses:
+    """Only the positions of `rows` are replaced. `mean` is what mean ablation puts there."""
+    sequences = _sample_sequences(store, rows, tokens)
+    totals, predicted, replays = np.zeros(5), 0, None
+    with progress("Measuring the loss", len(sequences)) as advance, cpu.tuned(model.module):
+        for group in _batches(sequences):
+            passes = _Passes(model, sae, store, site, group, replays)
+            totals += passes.summed_losses(mean)
+            predicted += sum(len(sequence.tokens) - 1 for sequence in group)
+            replays = passes.replays
+            advance(len(group))
+    if not predicted:
+        raise InputError("The sequences have one token each, so there is nothing to predict.")
+    clean, spliced, ablated, mean_ablated, kl = (totals / predicted).tolist()
+    recovered = (ablated - spliced) / (ablated - clean) if ablated != clean else None
+    # Rounding can take the divergence of two equal distributions just below zero.
+    return Losses(clean, spliced, ablated, mean_ablated, max(kl, 0.0), recovered, predicted)
+
+
+class _Passes:
+    """The four passes over one batch. All but the first may replay the blocks before the site.
+
+    `replays` says whether this model allows that. None means that it has yet to be tried.
+    """
+
+    def __init__(
+        self,
+        model: "models.LoadedModel",
+        sae: SparseAutoencoder,
+        store: Store,
+        site: str,
+        group: list["_Sequence"],
+        replays: bool | None,
+    ) -> None:
+        self.model, self.sae, self.site, self.replays = model, sae, site, replays
+        batch = inputs.pad(model, [sequence.tokens for sequence in group])
+        assert batch.tokens is not None and batch.mask is not None  # noqa: PT018
+        self.ids, self.mask = batch.tokens, batch.mask
+        self.lengths = [len(sequence.tokens) for sequence in group]
+        kept = torch.zeros_like(batch.mask)
+        for marks, sequence in zip(kept, group, strict=True):
+            marks[store["position"].gather(sequence.rows).long()] = True
+        self.positions = MarkedPositions(kept)
+        self.stored = store[site].gather(np.concatenate([sequence.rows for sequence in group]))
+        self.replay = Replay(model.module)
+
+    def summed_losses(self, mean: Tensor) -> list[float]:
+        """The clean, spliced, ablated and mean-ablated losses, and the KL divergence."""
+        clean = self._run(self._check_rows, self.replay.recording())
+        spliced = self._edited(lambda at: at.reconstruction)
+        sums = [self._loss(clean), self._loss(spliced)]
+        kl = self._divergence(clean, spliced)
+        del clean, spliced
+        sums.append(self._loss(self._edited(lambda at: torch.zeros_like(at.outputs))))
+        sums.append(self._loss(self._edited(lambda at: mean.expand_as(at.outputs))))
+        return [*sums, kl]
+
+    def _edited(self, rewrite: _Rewrite) -> Tensor:
+        if self.replays is False or not self.replay.possible:
+            return self._run(rewrite, nullcontext())
+        if self.replays:
+            return self._run(rewrite, self.replay.replaying())
+        # Blocks might also communicate in a way that a replay cannot see, such as through a
+        # global. So the first edited pass runs both ways, and they must agree in every bit.
+        whole = self._run(rewrite, nullcontext())
+        try:
+            self.replays = torch.equal(whole, self._run(rewrite, self.replay.replaying()))
+        except Exception:  # The whole pass has just worked, so the replay is at fault.
+            self.replays = False
+        return whole
+
+    def _run(self, rewrite: _Rewrite, around: AbstractContextManager[None]) -> Tensor:
+        with splice(self.model.module, self.sae, rewrite, self.positions, reads=self.site), around:
+            return language.logits(self.model, self.ids, self.mask)
+
+    def _check_rows(self, at: Splice) -> Tensor:
+        """The clean pass's rewrite, which changes nothing."""
+        self.replay.stop_recording()
+        stored = self.stored.to(at.outputs)
+        if (at.outputs - stored).square().sum() > _LARGEST_MISMATCH * stored.square().sum():
+            raise InputError(
+                f"{self.model.name} no longer gives the activations that the store holds. Use the "
+                "model that the store was collected from, or collect it again."
+            )
+        return at.outputs
+
+    def _predictions(self, logits: Tensor) -> Iterator[Tensor]:
+        """Log-probabilities a sequence at a time, since a whole batch's would double its memory."""
+        for scores, length in zip(logits, self.lengths, strict=True):
+            yield scores[: length - 1].log_softmax(-1, dtype=torch.float32)
+
+    def _loss(self, logits: Tensor) -> float:
+        following = self.ids[:, 1:, None].to(logits.device)
+        pairs = zip(self._predictions(logits), following, strict=True)
+        return -float(sum(log_p.gather(1, ids[: len(log_p)]).sum() for log_p, ids in pairs))
+
+    def _divergence(self, clean: Tensor, spliced: Tensor) -> float:
+        pairs = zip(self._predictions(clean), self._predictions(spliced), strict=True)
+        return float(sum(_kl(log_p, log_q) for log_p, log_q in pairs))
+
+
+def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    p = log_p.exp()
+    # A token that the model rules out adds nothing, though -inf less -inf is NaN.
+    return (log_p - log_q).mul_(p).masked_fill_(p == 0, 0).sum()
+
+
+class _Sequence(NamedTuple):
+    tokens: Tensor
+    rows: np.ndarray
+
+
+def _sample_sequences(store: Store, rows: Rows, tokens: int) -> list[_Sequence]:
+    """Whole sequences in a fixed random order, until they have `tokens` rows between them."""
+    reach = int(store.provenance.options["context"])
+    found: dict[int, np.ndarray] = {}
+    count = 0
+    for place in np.random.default_rng(0).choice(len(rows), min(tokens, len(rows)), replace=False):
+        # A sequence's rows are consecutive, so they all lie within a context's length of this one.
+        near = rows.take(np.arange(max(0, place - reach), min(len(rows), place + reach)))
+        ids = store["sequence"].gather(near).numpy()
+        number = int(ids[min(place, reach)])
+        if number not in found:
+            found[number] = near[ids == number]
+            count += len(found[number])
+        if count >= tokens:
+            break
+    sequences = map(_Sequence, store.sequences(found), found.values())
+    return sorted(sequences, key=lambda sequence: -len(sequence.tokens))
+
+
+def _batches(longest_first: list[_Sequence]) -> Iterator[list[_Sequence]]:
+    start = 0
+    while start < len(longest_first):
+        size = max(1, _TOKENS_AT_ONCE // len(longest_first[start].tokens))
+        yield longest_first[start : start + size]
+        start += size
