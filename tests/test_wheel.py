@@ -30,6 +30,11 @@ def test_the_wheel_runs_from_a_read_only_install(tmp_path):
 
     environment = {**os.environ, "PYTHONPATH": str(site), "XDG_CACHE_HOME": str(tmp_path / "cache")}
     environment.pop("NUMBA_CACHE_DIR", None)
+    environment.pop("TRITON_INTERPRET", None)
+    doctor = call(site / "bin/hookline", "doctor", "--json", cwd=tmp_path, env=environment)
+    checks = json.loads(doctor)["devices"][0]["checks"]
+    assert [check["name"] for check in checks if check["outcome"] == "agrees"] == ["torch", "numba"]
+
     job = [
         "--model",
         tiny.gpt2(tmp_path / "model"),

@@ -5,6 +5,7 @@ from .coders import SparseAutoencoder as SparseAutoencoder
 from .coders import SparseAutoencoderConfig as SparseAutoencoderConfig
 from .collection import collect as collect
 from .collection import collect_from as collect_from
+from .diagnosis import doctor as doctor
 from .errors import HooklineError as HooklineError
 from .errors import HooklineWarning as HooklineWarning
 from .feed import JaxIterator as JaxIterator

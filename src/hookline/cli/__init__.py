@@ -10,7 +10,19 @@ from typing import Any
 import typer
 
 from hookline._console import is_first_rank, printable, say, verbose
-from hookline.cli import collect, convert, evaluate, info, probe, report, run, sites, steer, train
+from hookline.cli import (
+    collect,
+    convert,
+    doctor,
+    evaluate,
+    info,
+    probe,
+    report,
+    run,
+    sites,
+    steer,
+    train,
+)
 from hookline.errors import HooklineError, HooklineWarning
 
 
@@ -45,6 +57,7 @@ app.command("report")(_in_job(report.report))
 app.command("probe")(_in_job(probe.probe))
 app.command("steer")(_in_job(steer.steer))
 app.command("convert")(_in_job(convert.convert))
+app.command("doctor")(doctor.doctor)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
