@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from hookline.errors import HooklineWarning, InputError
 from hookline.hooks import register_hook_to_module
 from hookline.hooks.sites import find_sites
+from hookline.models.passes import cached_tokens, configured_special_ids, token_reader
 from hookline.parallel import unwrap
 
 
@@ -51,9 +52,11 @@ class OrdinaryPositions:
     def __init__(
         self, model: nn.Module, site: str, skip_first: bool, skip_tokens: Iterable[int] | None
     ) -> None:
-        self.reader = _reader(unwrap(model), find_sites(model, site)[0].module)
+        self.reader = token_reader(unwrap(model), find_sites(model, site)[0].module)
         self.skip_first = skip_first
-        self.skip_tokens = _special_tokens(model) if skip_tokens is None else list(skip_tokens)
+        self.skip_tokens = (
+            configured_special_ids(model) if skip_tokens is None else list(skip_tokens)
+        )
         self.inputs: dict[str, Tensor] = {}
         self.seen = 0
 
@@ -71,7 +74,7 @@ class OrdinaryPositions:
         inputs = dict(zip(names, args, strict=False), **kwargs)
         self.inputs = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
         # Count now: by the time the site runs, earlier layers have added this pass to the cache.
-        self.seen = _cached_tokens(inputs)
+        self.seen = cached_tokens(inputs)
 
     def chosen(self, x: Tensor) -> Tensor:
         if x.ndim == 2:
@@ -113,27 +116,3 @@ class OrdinaryPositions:
         if value is None or value.ndim != 2 or value.shape[1] < x.shape[1]:
             return None
         return value.to(x.device)
-
-
-def _reader(model: nn.Module, site: nn.Module) -> nn.Module | None:
-    """The innermost module around the site that is given the tokens."""
-    around = [part for part in model.modules() if any(inner is site for inner in part.modules())]
-    readers = [part for part in around if "input_ids" in inspect.signature(part.forward).parameters]
-    return readers[-1] if readers else None
-
-
-def _cached_tokens(inputs: dict[str, Any]) -> int:
-    """How many tokens of the sequence came before this pass."""
-    if (places := inputs.get("cache_position")) is not None:
-        return int(places[0])
-    if (cache := inputs.get("cache_params")) is not None:
-        # A recurrent state has no length. Any count above 0 says that this is not the start.
-        return int(cache.has_previous_state())
-    cache = inputs.get("past_key_values")
-    return 0 if cache is None else int(cache.get_seq_length())
-
-
-def _special_tokens(model: nn.Module) -> list[int]:
-    config = getattr(unwrap(model), "config", None)
-    roles = (getattr(config, f"{role}_token_id", None) for role in ("bos", "eos", "pad"))
-    return [id for ids in roles if ids is not None for id in torch.tensor(ids).flatten().tolist()]
