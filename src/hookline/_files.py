@@ -122,10 +122,6 @@ def claim_folder(
             (folder / mark).touch()
 
 
-def claim_marked_folder(folder: Path, mark: str, what: str) -> None:
-    claim_folder(folder, what, mark=mark)
-
-
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Be the only writer of `folder`. The system releases the lock if the process dies."""
