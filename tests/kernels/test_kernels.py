@@ -12,14 +12,21 @@ from hookline.kernels import Adam, Code, Weight, integers, loops, numba_backend
 from hookline.kernels.numba_backend import NumbaKernels
 from hookline.kernels.torch_backend import TorchKernels
 
-both = pytest.mark.parametrize("kernels", [NumbaKernels(), TorchKernels()], ids=["numba", "torch"])
+both = pytest.mark.parametrize(
+    ("kernels", "device"),
+    [
+        pytest.param(NumbaKernels(), "cpu", id="numba"),
+        pytest.param(TorchKernels(), "cpu", id="torch"),
+        pytest.param(TorchKernels(), "cuda", id="torch on a GPU", marks=pytest.mark.gpu),
+    ],
+)
 needs_screening = pytest.mark.skipif(not integers.has_avx2(), reason="needs AVX2")
 
 
 def assert_top_k(found, x, encoder, bias, k):
     values, latents = found.values, found.indices
     pre = (x.double() @ encoder.double().T + bias).float()
-    expected = torch.cat([pre, torch.zeros(len(x), k)], 1).topk(k).values
+    expected = torch.cat([pre, pre.new_zeros(len(x), k)], 1).topk(k).values
     close = {"rtol": 1e-5, "atol": 1e-5 * float(pre.abs().max())}
     torch.testing.assert_close(values.sort(descending=True).values, expected, **close)
     torch.testing.assert_close(pre.gather(1, latents) * (values > 0), values, **close)
@@ -29,9 +36,9 @@ def assert_top_k(found, x, encoder, bias, k):
     )
 
 
-def problem(rows, width, latents):
+def problem(rows, width, latents, device="cpu"):
     torch.manual_seed(rows + width + latents)
-    return torch.randn(rows, width), torch.randn(latents, width), torch.randn(latents)
+    return [torch.randn(shape).to(device) for shape in ((rows, width), (latents, width), latents)]
 
 
 shapes = given(
@@ -51,8 +58,8 @@ def threads():
 
 @both
 @shapes
-def test_select_equals_sorting_the_dense_product(kernels, rows, width, latents, k):
-    arguments = problem(rows, width, latents)
+def test_select_equals_sorting_the_dense_product(kernels, device, rows, width, latents, k):
+    arguments = problem(rows, width, latents, device)
     assert_top_k(kernels.select(*arguments, k), *arguments, k)
 
 
@@ -119,12 +126,14 @@ def test_the_rounding_error_keeps_to_its_bound_whatever_the_vectors(shape, width
 
 @both
 @shapes
-def test_the_sparse_products_and_the_update_equal_dense_autograd(kernels, rows, width, latents, k):
-    errors, decoder, _ = problem(rows, width, latents)
+def test_the_sparse_products_and_the_update_equal_dense_autograd(
+    kernels, device, rows, width, latents, k
+):
+    errors, decoder, _ = problem(rows, width, latents, device)
     decoder = torch.nn.functional.normalize(decoder).requires_grad_()
-    values = (torch.randn(rows, k) * (torch.rand(rows, k) < 0.6)).requires_grad_()
+    values = (torch.randn(rows, k) * (torch.rand(rows, k) < 0.6)).to(device).requires_grad_()
     # Latent 0 is on every row, and a row may name a latent twice.
-    indices = torch.randint(latents, (rows, k)) * (torch.arange(k) > 0)
+    indices = (torch.randint(latents, (rows, k)) * (torch.arange(k) > 0)).to(device)
     decoded = Code(indices, values, latents).to_dense() @ decoder
     decoded.backward(errors)
 
@@ -137,7 +146,7 @@ def test_the_sparse_products_and_the_update_equal_dense_autograd(kernels, rows, 
     torch.testing.assert_close(kernels.totals(slots, code.values), code.to_dense().sum(0), **close)
 
     # So large an epsilon keeps the rounding of a gradient near zero from deciding its step.
-    adam = Adam(torch.tensor(0.1), torch.tensor(0.5), 0.7, 0.99)
+    adam = Adam(*table.new_tensor([0.1, 0.5]), 0.7, 0.99)
     for unit_norm in (False, True):
         weight, gradient = Weight.of(table.clone()), decoder.grad
         kernels.update(weight, slots, code.values, errors, adam, unit_norm=unit_norm)

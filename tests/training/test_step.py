@@ -33,7 +33,10 @@ CASES = {
         {},
     ),
 }
-back_ends = pytest.mark.parametrize(("kernels", "device"), [("numba", "cpu"), ("torch", "cpu")])
+ON_A_GPU = [pytest.param(kernels, "cuda", marks=pytest.mark.gpu) for kernels in ("torch", "triton")]
+back_ends = pytest.mark.parametrize(
+    ("kernels", "device"), [("numba", "cpu"), ("torch", "cpu"), *ON_A_GPU]
+)
 
 
 def some_rows():
