@@ -22,6 +22,7 @@ from hookline.memory import available_memory
 from hookline.parallel import Communicator, explain_out_of_memory, training_device
 from hookline.training import export, run_folder
 from hookline.training.checkpoints import Checkpoints
+from hookline.training.graphs import Graphs, replays_on
 from hookline.training.metrics import Log, open_logs
 from hookline.training.planning import Options, memory_needed
 from hookline.training.rows import Pair, Position, RowSource
@@ -101,11 +102,11 @@ def _feed(
     """Read from where the hindmost run stands. Rows, batch size and seed are common to all."""
     recipe = runs[0].recipe
     after = min((run.position for run in runs), key=lambda position: position.step)
-    batches = source.batches(recipe, after, device, room, comm)
+    batches, graphs = source.batches(recipe, after, device, room, comm), Graphs()
     with closing(batches), progress("Training", recipe.steps, after.step) as advance:
         for batch in batches:
             for run in runs:
-                run.advance(*batch)
+                run.advance(graphs, *batch)
             advance(1)
 
 
@@ -158,7 +159,9 @@ class Run:
         self._every = options.checkpoint_every
         self._save_after = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
 
-    def advance(self, rows: Pair, rows_by_rank: list[int], position: Position) -> None:
+    def advance(
+        self, graphs: Graphs, rows: Pair, rows_by_rank: list[int], position: Position
+    ) -> None:
         """Learn from the batch that leads to `position`, unless a checkpoint already has."""
         number, last = position.step, self.recipe.steps
         if number <= self.position.step:
@@ -167,7 +170,7 @@ class Run:
         for step, part in zip(self.steps, rows.components(), strict=True):
             with step.kernels.taking_cores():
                 step.schedule(number)
-                sums.append(torch.stack(step(part, rows_by_rank)))
+                sums.append(graphs.take(step, part, rows_by_rank))
                 step.restarts.after(number)
         self.position = position
         self._unread.append((position, sum(rows_by_rank), torch.stack(sums)))
@@ -270,7 +273,9 @@ def _check_room(jobs: list[Job], device: torch.device, comm: Communicator) -> in
         raise InputError(f"{ranks} ranks cannot share {fewest} latent(s). Use fewer ranks.")
     held, added = zip(*(memory_needed(job.recipe, ranks) for job in jobs), strict=True)
     gathered = sum(_whole_bytes(job.recipe) for job in jobs if job.folder is None)
-    needed = max(sum(held), sum(held) // 3 + gathered) + max(added)
+    # A CUDA graph keeps a step's working memory to itself, and a short batch needs its own.
+    working = max(added) * (2 if replays_on(device, comm) else 1)
+    needed = max(sum(held), sum(held) // 3 + gathered) + working
     sharing = len(comm.ranks_on_this_host()) if device.type == "cpu" else 1
     if needed > (free := available_memory(device) // sharing):
         without_folder = " With out=, no rank has to hold the finished SAE whole."
