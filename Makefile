@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 LOWEST ?= .venv-lowest
 
-.PHONY: demo test lint bench lowest
+.PHONY: demo test lint bench lowest gpu
 
 demo: .venv/.base
 	$(BIN)/hookline run --out demo
@@ -23,6 +23,13 @@ bench: .venv/.bench
 # The tests on the oldest release of every dependency. That PyTorch is a CUDA build of several GB.
 lowest: $(LOWEST)/.installed
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -q $(or $(ONLY),-n 2 --dist loadfile)
+
+# GPU machines often have no network, so this installs nothing and uses the Python that is there.
+gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU.")'
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -m gpu -n 8 $$(grep -rl --include='test_*.py' 'mark\.gpu' tests)
+	$(PYTHON) -m benchmarks gpu
 
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

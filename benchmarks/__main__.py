@@ -12,6 +12,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
 from llvmlite.binding import get_host_cpu_name
 
 from benchmarks.harness import Figure
@@ -31,12 +32,13 @@ NAMES = [
     "scaling",
     "probes",
     "startup",
+    "gpu",
 ]
 INTRODUCTION = """# Performance
 
 `make bench` regenerates this page, and `make bench ONLY=name` one section. Times drift between
-runs, so only figures within one table compare. Everything here ran on a CPU: **the CUDA path is
-unmeasured.**
+runs, so only figures within one table compare. A table was measured on a CPU unless the line under
+it names a GPU. `make gpu` writes that one.
 """
 
 
@@ -63,17 +65,25 @@ def _machine() -> str:
     return f"{os.cpu_count()} cores of {processor}, PyTorch {version('torch')}"
 
 
+def _provenance(name: str) -> str:
+    if name == "gpu":
+        software = f"PyTorch {version('torch')}, Triton {version('triton')}"
+        return f"`make gpu`, on one {torch.cuda.get_device_name()}, {software}."
+    return f"`make bench ONLY={name}`, on {_machine()}."
+
+
 def _section(name: str) -> str:
     module = importlib.import_module(f"benchmarks.{name}")
     title, _, method = (module.__doc__ or name).strip().partition("\n")
     table = ["| | Measured | Target |", "|---|---|---|", *map(_row, module.run())]
     parts = [f"## {title.rstrip('.')}", method.strip(), "\n".join(table)]
-    return "\n\n".join([*parts, f"`make bench ONLY={name}`, on {_machine()}.\n"])
+    return "\n\n".join([*parts, _provenance(name) + "\n"])
 
 
 def _publish(name: str, section: str) -> None:
     old = re.split(r"\n(?=## )", PAGE.read_text())[1:] if PAGE.exists() else []
-    sections = {known: text for text in old for known in NAMES if f"ONLY={known}`" in text}
+    command = re.compile(r"^`make (?:bench ONLY=)?(\w+)`, on ", re.MULTILINE)
+    sections = {found[1]: text for text in old if (found := command.search(text))}
     sections[name] = section
     PAGE.write_text("\n".join([INTRODUCTION, *(sections[n] for n in NAMES if n in sections)]))
 
@@ -81,6 +91,8 @@ def _publish(name: str, section: str) -> None:
 def main(names: list[str]) -> None:
     if unknown := set(names) - set(NAMES):
         sys.exit(f"No benchmark is called {unknown.pop()}. Choose from: {', '.join(NAMES)}.")
+    if "gpu" in names and not torch.cuda.is_available():
+        sys.exit("The gpu benchmark needs an NVIDIA GPU, and this PyTorch finds none.")
     if len(names) == 1:
         section = _section(names[0])
         print(section)
@@ -92,4 +104,4 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or NAMES)
+    main(sys.argv[1:] or [name for name in NAMES if name != "gpu"])

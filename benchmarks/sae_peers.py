@@ -24,7 +24,8 @@ def sparsify(
     from sparsify import SparseCoder, SparseCoderConfig
     from sparsify.sign_sgd import SignSGD
 
-    sae = SparseCoder(first_batch.shape[1], SparseCoderConfig(num_latents=latents, k=k))
+    config = SparseCoderConfig(num_latents=latents, k=k)
+    sae = SparseCoder(first_batch.shape[1], config, first_batch.device)
     sae.b_dec.data = first_batch.mean(0)
     if optimizer == "adam":
         descent = torch.optim.Adam(sae.parameters(), rate)
