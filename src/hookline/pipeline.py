@@ -125,7 +125,10 @@ def _check_training(
         optional_whole_number(name, count)
     whole_number("seed", seed, least=0)
     if latents and k:
-        SparseAutoencoderConfig(1, latents, architecture=architecture, k=k)
+        # The width is not known yet, and has no bearing on whether these fit together.
+        SparseAutoencoderConfig(
+            n_input_features=1, n_learned_features=latents, architecture=architecture, k=k
+        )
     if kernels != "auto":
         kernels_for(training_device(device), kernels)
 

@@ -70,6 +70,13 @@ def test_each_batch_runs_the_early_blocks_once(family, inside, tmp_path, monkeyp
     assert runs == batches + 1 > 2  # The one more is the check of the first replay.
 
 
+def test_inference_mode_changes_nothing(tmp_path):
+    model, store, sae = collected(tmp_path, "GPT2")
+    with torch.inference_mode():
+        inferred = hl.evaluate(sae, store, model=model, loss_tokens=20)
+    assert inferred == hl.evaluate(sae, store, model=model, loss_tokens=20)
+
+
 @pytest.mark.parametrize("taken", [False, True])
 def test_blocks_that_talk_behind_the_models_back_all_run(tmp_path, monkeypatch, taken):
     model, store, sae = collected(tmp_path, "GPT2")

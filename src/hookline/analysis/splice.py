@@ -45,8 +45,13 @@ class Splice:
 
     def activations(self, latents: Sequence[int]) -> Tensor:
         """(n, len(latents)): the values of these latents in the code."""
-        indices, values = self.code.indices[..., None], self.code.values[..., None]
-        return (values * (indices == indices.new_tensor(latents))).sum(-2).to(self.outputs)
+        indices, values = self.code.indices, self.code.values
+        wanted, order = indices.new_tensor(latents).unique(return_inverse=True)
+        # Each wanted latent gets a column, and all the others share one that is then dropped.
+        columns = indices.new_full((self.code.n_latents,), len(wanted))
+        columns[wanted] = torch.arange(len(wanted), device=indices.device)
+        found = values.new_zeros(*values.shape[:-1], len(wanted) + 1)
+        return found.scatter_add(-1, columns[indices], values)[..., order].to(self.outputs)
 
     def shifted(self, latents: Sequence[int], amounts: Tensor, *, error_term: bool) -> Tensor:
         """The site's rows once `latents` have each risen by `amounts` (n, len(latents))."""

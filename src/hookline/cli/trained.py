@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hookline._console import say
 from hookline.cli._shared import print_json, print_table, print_text
 from hookline.errors import HooklineWarning, InputError
 
@@ -33,6 +34,8 @@ def print_trained(
     """Evaluate SAEs that were just trained into `out`, and print a line for each."""
     from hookline.pages.frontier import PLOT, compare_saes, summary
 
+    if store is None:
+        say("An array has no held-out rows to evaluate on. For figures, run `hookline eval`.")
     try:
         results = compare_saes(saes, store, out=out if several else None) if store else {}
     except InputError as error:
