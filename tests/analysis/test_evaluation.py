@@ -140,8 +140,13 @@ def test_losses_equal_a_plain_loop_that_spares_excluded_positions(text):
         found = []
         for tokens in sequences:
             kept = ((tokens != 256) & (torch.arange(len(tokens)) > 0))[:, None]
-            block = module.get_submodule(text.sites[0])
-            with block.register_forward_hook(lambda *c, k=kept: torch.where(k, change(c[2]), c[2])):
+
+            def hook(block, inputs, output, kept=kept):
+                if isinstance(output, tuple):  # as in transformers 4
+                    return (hook(block, inputs, output[0]), *output[1:])
+                return torch.where(kept, change(output), output)
+
+            with module.get_submodule(text.sites[0]).register_forward_hook(hook):
                 found.append(module(tokens[None]).logits[0, :-1].double())
         return torch.distributions.Categorical(logits=torch.cat(found))
 

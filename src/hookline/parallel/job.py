@@ -4,8 +4,12 @@ import atexit
 import itertools
 import math
 import os
+import sys
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -90,7 +94,8 @@ def create_group_communicator(group_size: int = -1, comm_stride: int = 1) -> Com
         for block in range(0, size, span)
         for offset in range(stride)
     ]
-    mine, _ = dist.new_subgroups_by_enumeration(groups, timeout=_timeout())
+    with _without_gloo_notices():
+        mine, _ = dist.new_subgroups_by_enumeration(groups, timeout=_timeout())
     return Communicator(mine)
 
 
@@ -116,7 +121,10 @@ def _join(rank: int, size: int, local_rank: int) -> None:
     timeout = _timeout()
     try:
         store = dist.HashStore() if size == 1 else _meeting_place(rank, size, timeout)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        with _without_gloo_notices():
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=size, timeout=timeout
+            )
     except RuntimeError as error:
         raise StateError(
             f"Rank {rank} of {size} could not join the job: {error} Check that every rank has "
@@ -124,6 +132,22 @@ def _join(rank: int, size: int, local_rank: int) -> None:
         ) from error
     _joined_by_us = True
     atexit.register(finalize)
+
+
+@contextmanager
+def _without_gloo_notices() -> Iterator[None]:
+    """In older PyTorch, gloo announces each connection on stdout, where it would spoil `--json`."""
+    if torch.__version__ >= "2.13":
+        yield
+        return
+    sys.stdout.flush()
+    # C++ writes the notice, so only redirecting the file descriptor catches it.
+    with os.fdopen(os.dup(1), "wb") as original, Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 1)
 
 
 def _meeting_place(rank: int, size: int, timeout: timedelta) -> dist.Store:
