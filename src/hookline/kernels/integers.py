@@ -20,7 +20,13 @@ from hookline.kernels.loops import compiled
 
 # Sums stay in 16 bits for this many elements, and then move to 32.
 _CHUNK = 128
-_LANES = 16
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+# AVX-512 has the same instruction at twice the width, which gives the same sums.
+_LANES, _MULTIPLY_PAIRS = (
+    (32, "llvm.x86.avx512.pmaddubs.w.512")
+    if "+avx512bw" in _FEATURES
+    else (16, "llvm.x86.avx2.pmadd.ub.sw")
+)
 
 
 class Format(NamedTuple):
@@ -28,14 +34,15 @@ class Format(NamedTuple):
 
     side: int
     block: int
-    """Vectors that are multiplied together: 6 by 32 sums fill 12 of the 16 vector registers."""
+    """Vectors that are multiplied together. The sums of two blocks fill 12 vector registers."""
     largest: int
     chunk_norm: int
     zero: int
     """The instruction reads one side's bytes as unsigned."""
 
 
-# No product of two pairs, and none of two chunks, leaves int16, even if every element rounds up.
+# These limits keep the product of two pairs, and that of two chunks, within int16, even if every
+# element rounds up.
 ROWS = Format(side=0, block=6, largest=126, chunk_norm=204, zero=0)
 LATENTS = Format(side=1, block=2 * _LANES, largest=62, chunk_norm=140, zero=64)
 
@@ -60,9 +67,8 @@ class Rounded(NamedTuple):
         )
 
 
-@cache
 def has_avx2() -> bool:
-    return "+avx2" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    return "+avx2" in _FEATURES
 
 
 @cache
@@ -71,7 +77,7 @@ def dithers(width: int) -> ndarray:
 
 
 def error_deviation(width: int) -> float:
-    """The most that a product's error can have, before it is scaled."""
+    """An upper bound on the standard deviation of a product's error, before it is scaled."""
     norms = np.array([ROWS.chunk_norm, LATENTS.chunk_norm + np.sqrt(_CHUNK) / 2])
     return float(np.sqrt(-(-width // _CHUNK) * np.square(norms).sum() / 12))
 
@@ -142,7 +148,7 @@ def _multiply_block(
         octets = ir.VectorType(ir.IntType(8), 2 * _LANES)
         halves, words = (ir.VectorType(ir.IntType(bits), _LANES) for bits in (16, 32))
         multiply_pairs = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(halves, [octets, octets]), "llvm.x86.avx2.pmadd.ub.sw"
+            builder.module, ir.FunctionType(halves, [octets, octets]), _MULTIPLY_PAIRS
         )
         number = cgutils.intp_t
 
