@@ -10,8 +10,8 @@ leaves out what any call costs once (hashing the weights, a trial pass, making t
 starting Python and loading the model are left out too.
 
 Training is TopK from 768 to 12,288 latents, k 32, at a global batch of 4,096 real activations:
-steps 3 to 14 of `train_sae`, loader included. Its set-up, the first two steps and the export are
-left out, no checkpoint is written, and no latent counts as dead that early. The bytes are those
+steps 21 to 40 of `train_sae`, loader included. Its set-up, the earlier steps and the export are
+left out, no checkpoint is written, and no latent is restarted. The bytes are those
 that rank 0 passed to the kernel's write calls over the same steps, beside the formula in
 [Many processes](distributed.md).
 """
@@ -31,7 +31,7 @@ from benchmarks.harness import MODEL, SITE, Figure, activations
 from hookline.models import load_model
 from tests.processes import torchrun
 
-TOKENS, BATCH, WARM_UP_STEPS, STEPS = 24_000, 4096, 2, 12
+TOKENS, BATCH, WARM_UP_STEPS, STEPS = 24_000, 4096, 20, 20
 WIDTH, K, PRODUCTS = 768, 32, 80
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
 
@@ -69,6 +69,7 @@ def measure_training(store: Path) -> dict[str, float]:
         rows=(WARM_UP_STEPS + STEPS) * BATCH,
         batch_size=BATCH,
         device="cpu",
+        tuning=hl.Tuning(restarts=False),
         log_to=lambda _: marks.append((time.perf_counter(), process.io_counters().write_chars)),
     )
     if not marks:
@@ -107,7 +108,7 @@ def run() -> list[Figure]:
         *figures,
         Figure("A bare product, two ÷ one", alone["Multiplying"] / paired["Multiplying"]),
         Figure("Sent per step by one of two ranks", paired["bytes"] / 1e6, "MB"),
-        Figure("The same by the formula", BATCH * (12 * WIDTH + 5 * K) / 2 / 1e6, "MB"),
+        Figure("The same by the formula", BATCH * (12 * WIDTH + 8 * K + 12) / 2 / 1e6, "MB"),
     ]
 
 

@@ -1,41 +1,52 @@
 """One training step.
 
-TopK, 768 to 12,288 latents, k 32, batches of 4,096 float32 rows of distilgpt2, timed in turns.
-Hookline's step includes reading its batch from the store; the others are handed theirs. The product
-is `torch.mm` into a buffer that already exists. For the auxiliary loss, a tenth of the latents are
-shrunk until they cannot fire and marked as dead.
+768 to 12,288 latents, k 32, batches of 4,096 float32 rows of distilgpt2, timed in turns. TopK,
+unless another architecture is named. Hookline's step includes reading its batch from the store; the
+others are handed theirs. The product is `torch.mm` into a buffer that already exists. For "10%
+dead", a tenth of the latents are shrunk until they cannot fire, and marked as dead. Restarts come
+between steps, and are part of the whole pass that the quality benchmark times.
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from hookline.training.learner import Learner
 
 import hookline as hl
 from benchmarks import sae_peers
 from benchmarks.harness import Figure, activations, median_seconds
+from hookline.kernels import kernels_for
 from hookline.parallel import Communicator
-from hookline.training.planning import make_recipe
+from hookline.training.loop import Job, Run
+from hookline.training.planning import Options, make_recipe
+from hookline.training.run_folder import Record
 
 K = 32
 
 
-def hookline_step(store, latents: int, batch_size: int, dead: int = 0) -> Callable[[], None]:
-    site, rows = store.sites[0], store.split()[0]
-    plan = site, hl.choose_config(store, site, latents=latents, k=K)
-    options = {"rows": None, "learning_rate": None, "seed": 0, "holdout": 0.05}
-    recipe = make_recipe(store, plan, len(rows), batch_size=batch_size, **options)
-    learner = Learner(recipe, store[site], rows, torch.device("cpu"), Communicator.alone())
-    batches = enumerate(hl.Loader(store, site, batch_size, subset=rows, dtype=torch.float32), 1)
-    (state,) = learner.states
+def hookline_step(
+    store: hl.Store, latents: int, batch_size: int, architecture: str = "topk", dead: int = 0
+) -> Callable[[], None]:
+    options, device, comm = (
+        Options(batch_size=batch_size),
+        torch.device("cpu"),
+        Communicator.alone(),
+    )
+    source = options.open_rows(store, None)
+    config = hl.choose_config(store, architecture=architecture, latents=latents, k=K)
+    job = Job(source, make_recipe(source, config, options), None)
+    run = Run(
+        job, Record(recipe=job.recipe), options, device, kernels_for(device), comm, ExitStack()
+    )
+    batches = source.batches(job.recipe, run.position, device, 0, comm)
+    (state,) = run.states
     silenced = 0.01 * state.encoder.value[:dead]
 
     def step() -> None:
-        state.encoder.value[:dead], state.idle[:dead] = silenced, recipe.dead_after
-        number, batch = next(batches)
-        figures = learner.learn(batch, number)
-        assert round(figures["dead_fraction"] * latents) >= dead
+        state.encoder.value[:dead], state.idle[:dead] = silenced, job.recipe.dead_after
+        run.advance(*next(batches))
+        assert (state.idle >= job.recipe.dead_after).sum() >= dead
 
     return step
 
@@ -54,15 +65,19 @@ def run(path: Path | None = None, latents: int = 12_288, batch_size: int = 4096)
         {
             "The encoder's product alone": lambda: torch.mm(batch, encoder.T, out=product),
             "Hookline": hookline_step(store, latents, batch_size),
-            "Hookline, 10% dead": hookline_step(store, latents, batch_size, latents // 10),
+            "Hookline, 10% dead": hookline_step(store, latents, batch_size, dead=latents // 10),
             **{name: lambda peer=peer: peer.step(batch) for name, peer in peers.items()},
+            **{
+                f"Hookline, {name}": hookline_step(store, latents, batch_size, name.lower())
+                for name in ("BatchTopK", "JumpReLU", "ReLU")
+            },
         }
     )
-    alone, ours, with_dead, signum, adam, sparse, dense = seconds.values()
+    alone, ours, with_dead, signum, adam, sparse, dense, *_ = seconds.values()
     return [
         *(Figure(name, value, "s") for name, value in seconds.items()),
         Figure("Step over the product", ours / alone, "x", at_most=1.25),
-        Figure("With 10% dead, over the product", with_dead / alone, "x", at_most=2),
+        Figure("With 10% dead, over the step", with_dead / ours, "x", at_most=1.2),
         Figure("Faster than sparsify's faster mode", min(signum, adam) / ours, "x", at_least=1.8),
         Figure("Faster than SAELens's faster mode", min(sparse, dense) / ours, "x", at_least=4.5),
     ]

@@ -3,9 +3,10 @@ import pytest
 import torch
 
 import hookline as hl
-from hookline.coders import Provenance
+from hookline.coders import Provenance, coder
 from hookline.coders.applying import check_fits
 from hookline.errors import HooklineWarning, InputError
+from tests.stores import write
 
 Config = hl.SparseAutoencoderConfig
 OPTIONS = {"relu": {}, "topk": {"k": 3}, "batchtopk": {"k": 3}, "jumprelu": {}, "gated": {}}
@@ -127,3 +128,55 @@ def test_another_width_is_an_error_and_another_site_a_warning():
         check_fits(sae, 6, None, "h.3")
     with pytest.warns(HooklineWarning, match="model"):
         check_fits(sae, 6, "someone/distilgpt2", "h.2")
+
+
+@pytest.mark.parametrize("components", [None, 3])
+@pytest.mark.parametrize("architecture", OPTIONS)
+def test_the_sparse_code_equals_the_dense_one_with_its_gradients(
+    architecture, components, monkeypatch
+):
+    monkeypatch.setattr(coder, "_TILE_ELEMENTS", 90)
+    sae = random_sae(architecture, components)
+    x = torch.randn(4, 5, *[3] * bool(components), 6, requires_grad=True)
+    code, (latents, decoded) = sae.encode_sparse(x), sae(x)
+    assert code.indices.shape == (*x.shape[:-1], latents.count_nonzero(-1).max())
+    torch.testing.assert_close(code.to_dense(), latents)
+    torch.testing.assert_close(sae.decode_sparse(code), decoded)
+    leaves = [x, sae.encoder.weight, sae.decoder.weight]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.sin().sum(), leaves) for y in (sae.decode_sparse(code), decoded)),
+        rtol=1e-3,
+        atol=1e-3,
+    )
+    assert sae.decode_sparse(sae.encode_sparse(x[:0])).shape == x[:0].shape
+
+
+def test_arrays_and_columns_are_encoded_as_tensors_are(tmp_path):
+    sae, x = random_sae("topk"), torch.randn(9, 6)
+    for given in (x.numpy(), x.double().numpy(), x.tolist(), write(tmp_path, x)["x"]):
+        torch.testing.assert_close(sae(given), sae(x))
+        torch.testing.assert_close(sae.encode_sparse(given).to_dense(), sae.encode(x))
+    for bad in ("text", None, {"x": x}):
+        with pytest.raises(InputError, match="Give a tensor"):
+            sae.encode(bad)
+    with pytest.raises(InputError, match="takes a code"):
+        sae.decode_sparse(sae.encode(x))
+
+
+@pytest.mark.gpu
+def test_results_come_back_on_the_device_of_the_rows():
+    sae, x = random_sae("topk"), torch.randn(9, 6)
+    expected = sae(x)
+    torch.testing.assert_close(sae.cuda()(x), expected)
+    torch.testing.assert_close(sae.decode_sparse(sae.encode_sparse(x)), expected[1])
+
+
+def test_jumprelus_threshold_gets_the_gradient_of_a_triangle_around_it():
+    sae = hl.SparseAutoencoder(Config(1, 1, architecture="jumprelu"))
+    for name, value in {"encoder.weight": 1, "threshold": 2}.items():
+        sae.state_dict()[name].fill_(value)
+    x = torch.tensor([[0.5], [1.5], [2.25], [4.0]], requires_grad=True)
+    sae.encode(x).sum().backward()
+    through_the_jump = torch.tensor([0, 1.5 * 0.5, 2.25 * 0.75, 0])
+    torch.testing.assert_close(x.grad[:, 0], torch.tensor([0, 0, 1, 1]) + through_the_jump)
+    torch.testing.assert_close(sae.threshold.grad[0], -through_the_jump.sum())

@@ -10,6 +10,7 @@ import torch
 import hookline as hl
 from hookline._console import verbose
 from hookline.parallel import get_global_communicator
+from hookline.training import export
 from hookline.training.loop import Run
 from tests.training import planted
 
@@ -58,6 +59,8 @@ def die_after(step):
 
 
 def main(store, runs):
+    # The finished SAEs are written in many blocks, as wide ones are.
+    export._BLOCK_ELEMENTS = 700
     comm = get_global_communicator()
     for options in json.loads(runs):
         if "die_after" in options:

@@ -66,3 +66,11 @@ def assert_same(first, second, tolerance=0.0):
     torch.testing.assert_close(
         first.state_dict(), second.state_dict(), rtol=tolerance, atol=tolerance
     )
+
+
+def interrupt_at(step):
+    def log(figures):
+        if figures["step"] == step:
+            raise KeyboardInterrupt
+
+    return log

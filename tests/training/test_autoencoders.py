@@ -298,3 +298,8 @@ def test_a_missing_logger_names_its_extra(store, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(MissingExtraError, match=r"\[wandb\]"):
         hl.train_sae(store, "x", log_to="wandb")
+
+
+def test_rows_that_want_more_slots_than_a_step_has_are_reported(store):
+    with pytest.warns(hl.HooklineWarning, match="filled all 3 slots"):
+        hl.train_sae(store, "x", planted.config("batchtopk"), tuning=hl.Tuning(slots=3), **SHORT)

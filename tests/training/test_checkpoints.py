@@ -4,12 +4,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import hookline as hl
 from hookline.errors import DamagedFileError, HooklineWarning, InputError, StateError, WriteError
-from hookline.training import checkpoints
+from hookline.training import checkpoints, loop
 from tests.stores import flip_a_bit, reseal
 from tests.training import planted
+from tests.training.planted import interrupt_at
 
 SAMPLE = Path(__file__).parent.parent / "samples" / "training-v1"
 LAST = "checkpoints/step-00000006"
@@ -18,14 +20,6 @@ LAST = "checkpoints/step-00000006"
 def train(store, out, **options):
     settings = {"rows": 1280, "batch_size": 64, "checkpoint_every": 2, **options}
     return hl.train_sae(store, "x", settings.pop("config", planted.config()), out=out, **settings)
-
-
-def interrupt_at(step):
-    def log(figures):
-        if figures["step"] == step:
-            raise KeyboardInterrupt
-
-    return log
 
 
 def steps_logged(folder):
@@ -155,11 +149,15 @@ def test_other_rows_are_refused(stopped, tmp_path):
 
 
 def test_a_second_trainer_is_refused(store, tmp_path, unbroken):
+    refused = []
+
     def intrude(figures):
         with pytest.raises(StateError, match="Another writer"):
             train(store, tmp_path)
+        refused.append(figures["step"])
 
     planted.assert_same(train(store, tmp_path, log_to=intrude), unbroken)
+    assert refused == list(range(1, 21))
 
 
 def test_a_folder_that_holds_something_else_is_left_alone(store, tmp_path):
@@ -171,14 +169,22 @@ def test_a_folder_that_holds_something_else_is_left_alone(store, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
 
 
+def train_sample(sample, out, **options):
+    config = hl.SparseAutoencoderConfig(6, 8, architecture="batchtopk", k=2)
+    options |= {"rows": 96, "batch_size": 8, "learning_rate": 0.01, "holdout": 0, "device": "cpu"}
+    return hl.train_sae(sample / "store", "x", config, out=out, **options)
+
+
 def test_a_version_1_checkpoint_still_resumes(tmp_path):
     """The sample was stopped after step 6 of 12. `finished` is where it went on to, that day."""
-    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
-    config, seen = hl.SparseAutoencoderConfig(6, 8, architecture="batchtopk", k=2), []
-    options = {"rows": 96, "batch_size": 8, "learning_rate": 0.01, "log_to": seen.append}
-    sae = hl.train_sae(tmp_path / "store", "x", config, out=tmp_path / "run", holdout=0, **options)
-    assert seen[0]["step"] == 7
-    planted.assert_same(sae, hl.SparseAutoencoder.load(tmp_path / "finished"), 1e-4)
+    shutil.copytree(SAMPLE / "run", tmp_path, dirs_exist_ok=True)
+    with pytest.raises(KeyboardInterrupt):  # It then goes on from a checkpoint of this version.
+        train_sample(SAMPLE, tmp_path, checkpoint_every=2, log_to=interrupt_at(9))
+    seen = []
+    for _ in range(2):
+        sae = train_sample(SAMPLE, tmp_path, log_to=seen.append)
+        planted.assert_same(sae, hl.SparseAutoencoder.load(SAMPLE / "finished"), 1e-4)
+    assert [line["step"] for line in seen] == [9, 10, 11, 12]
 
 
 @pytest.mark.parametrize(
@@ -209,3 +215,68 @@ def test_more_latents_than_memory_holds_are_refused_before_the_folder_is_made(st
     with pytest.raises(InputError, match="fewer latents"):
         train(store, tmp_path / "sae", config=planted.config("topk", 10**11))
     assert not (tmp_path / "sae").exists()
+
+
+def test_a_run_that_saved_no_weights_makes_way_for_other_settings(store, tmp_path, unbroken):
+    with pytest.raises(KeyboardInterrupt):
+        train(store, tmp_path, seed=5, checkpoint_every=None, log_to=interrupt_at(3))
+    assert steps_logged(tmp_path) == [1, 2, 3]
+    planted.assert_same(train(store, tmp_path), unbroken)
+    assert steps_logged(tmp_path) == list(range(1, 21))
+
+
+@pytest.mark.parametrize("architecture", ["topk", "jumprelu"])
+@pytest.mark.parametrize("components", [None, 2])
+def test_a_checkpoint_loads_as_the_sae_of_its_step(tmp_path, architecture, components):
+    x, seen = planted.rows(128).view(-1, *[2] * bool(components), 32) + 5, []
+    config = planted.config(architecture, 20, n_components=components)
+    options = {"rows": 7 * len(x), "batch_size": len(x), "checkpoint_every": 3}
+    with pytest.raises(KeyboardInterrupt):
+        hl.train_sae(
+            x, None, config, out=tmp_path / "run", log_to=[seen.append, interrupt_at(7)], **options
+        )
+    with pytest.raises(InputError, match=f"or load the checkpoint .*{LAST}"):
+        hl.SparseAutoencoder.load(tmp_path / "run")
+    sae = hl.SparseAutoencoder.load(shutil.move(tmp_path / "run" / LAST, tmp_path / "kept"))
+    assert sae.config == config
+    assert planted.fvu(sae, x) == pytest.approx(seen[6]["fvu"], rel=0.01)
+    assert seen[6]["fvu"] < 0.95 * seen[0]["fvu"]
+
+
+def test_a_version_1_checkpoint_loads_as_an_sae():
+    sae, x = (
+        hl.SparseAutoencoder.load(SAMPLE / "run" / LAST),
+        hl.open_store(SAMPLE / "store")["x"][:],
+    )
+    finished = hl.SparseAutoencoder.load(SAMPLE / "finished")
+    assert (sae.config, sae.provenance) == (finished.config, finished.provenance)
+    assert (sae.directions * finished.directions).sum(1).min() > 0.99
+    assert planted.fvu(sae, x) == pytest.approx(planted.fvu(finished, x), abs=0.1)
+
+
+def test_a_finished_version_1_run_is_recognised(tmp_path):
+    shutil.copytree(SAMPLE / "finished", tmp_path, dirs_exist_ok=True)
+    shutil.copy(SAMPLE / "run/training.json", tmp_path)
+    reseal(tmp_path / "training.json", lambda fields: fields.update(finished=True))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    planted.assert_same(
+        train_sample(SAMPLE, tmp_path), hl.SparseAutoencoder.load(SAMPLE / "finished")
+    )
+    with pytest.raises(InputError, match="whiten was True"):
+        train_sample(SAMPLE, tmp_path, tuning=hl.Tuning(whiten=False))
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_resumed_run_draws_no_first_directions(store, stopped, unbroken, monkeypatch):
+    monkeypatch.delattr(loop, "start")
+    planted.assert_same(train(store, stopped), unbroken)
+
+
+def test_running_out_of_memory_names_the_options_and_keeps_the_checkpoint(store, stopped, unbroken):
+    def exhaust(figures):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.")
+
+    with pytest.raises(hl.HooklineError, match="--batch-size"):
+        train(store, stopped, log_to=exhaust)
+    assert (stopped / LAST).exists()
+    planted.assert_same(train(store, stopped), unbroken)

@@ -9,6 +9,7 @@ import torch
 import hookline as hl
 from tests.processes import torchrun
 from tests.training import job, planted
+from tests.training.planted import interrupt_at
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +79,14 @@ def test_three_ranks_train_and_resume_the_run_of_two(root):
     assert done.stderr.count("Falling back") == 1
     assert_same_runs(root / "one", root / "three", 1e-4)
     assert_same_runs(root / "one", root / "on-three", 1e-4)
+
+
+def test_the_parts_of_two_ranks_load_as_one_sae(root):
+    with pytest.raises(KeyboardInterrupt):
+        job.train(root / "store", root / "stopped", checkpoint_every=7, log_to=interrupt_at(8))
+    step = "batchtopk/checkpoints/step-00000007"
+    saes = [hl.SparseAutoencoder.load(root / run / step) for run in ("stopped", "killed")]
+    planted.assert_same(*saes, 1e-4)
 
 
 def test_one_process_resumes_the_run_of_two(root):

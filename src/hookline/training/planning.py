@@ -206,7 +206,7 @@ def memory_needed(recipe: Recipe, ranks: int) -> tuple[int, int]:
     # Two float32 matrices, each with Adam's two moments.
     held = 12 * latents * (n_in + n_out) * (config.n_components or 1)
     terms = len(recipe.prefixes) + 1 + bool(recipe.auxiliary_k)
-    slots = (recipe.slots + recipe.auxiliary_k) * (48 + 48 * terms + 12 * ranks)
+    slots = (recipe.slots + recipe.auxiliary_k) * 48 * (1 + terms)
     batch = recipe.batch_size * (slots + 32 * n_in + 8 * terms * n_out)
     tiles = 12 * min(latents * max(recipe.batch_size, n_in, n_out), 1 << 25)
     return held, 4 * latents * max(n_in, n_out) + batch + tiles

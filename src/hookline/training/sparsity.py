@@ -18,11 +18,15 @@ def among_ranks(own: Code, comm: Communicator) -> tuple[Code, Tensor]:
 
     Also returns those largest values, (rows, slots), which are the same on every rank.
     """
-    ranks, (n_rows, slots) = comm.get_size(), own.values.shape
+    ranks, slots = comm.get_size(), own.values.shape[1]
     if ranks == 1:
         return own, own.values
-    everyones = comm.all_gather(own.values, [n_rows] * ranks).view(ranks, n_rows, slots)
-    largest = everyones.transpose(0, 1).flatten(1).topk(slots, sorted=False).values
+    # Each rank compares the offers for its own part of the rows, so more ranks add no work.
+    parts = [len(part) for part in own.values.tensor_split(ranks)]
+    mine = parts[comm.get_rank()]
+    offers = comm.all_to_all(own.values, parts, [mine] * ranks).view(ranks, mine, slots)
+    best = offers.transpose(0, 1).flatten(1).topk(slots, sorted=False).values
+    largest = comm.all_gather(best, parts)
     return own.with_values(own.values * (own.values >= largest.amin(1, keepdim=True))), largest
 
 
