@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import hookline as hl
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -29,3 +31,11 @@ def test_links_lead_to_files():
     ]
     assert links
     assert [link for link in links if not link.exists()] == []
+
+
+def test_the_manual_explains_every_field_of_the_tuning():
+    page = (ROOT / "docs/training.md").read_text()
+    listed = re.findall(
+        r"^\| (`.*?) \|", page.partition("## Tuning")[2].partition("\n## ")[0], re.M
+    )
+    assert set(re.findall(r"\w+", " ".join(listed))) == set(hl.Tuning.model_fields)

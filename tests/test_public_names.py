@@ -18,13 +18,23 @@ from hookline import compat, errors
 from hookline.cli import app
 from hookline.coders import ForwardPassResult
 from hookline.compat.tdhook import HookedModuleRun, HookFactory
+from hookline.kernels import Code
 from hookline.models import LoadedModel
 from hookline.pages.report import Report
 from hookline.pipeline import RunResult
 from hookline.store import Column, Rows
 
 LIST = Path(__file__).with_name("public_names.txt")
-ONLY_RETURNED = [Column, ForwardPassResult, HookedModuleRun, LoadedModel, Report, Rows, RunResult]
+ONLY_RETURNED = [
+    Code,
+    Column,
+    ForwardPassResult,
+    HookedModuleRun,
+    LoadedModel,
+    Report,
+    Rows,
+    RunResult,
+]
 MADE_BY_CALLS = [
     *ONLY_RETURNED,
     hl.Communicator,
