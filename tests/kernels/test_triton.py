@@ -129,10 +129,12 @@ def test_totals_equal_the_dense_codes_sums(device):
 def assert_updates(code, width, unit_norm, steps=2):
     start = torch.nn.functional.normalize(torch.randn(code.n_latents, width), dim=1)
     weight, expected = Weight.of(start.clone()), start.double().requires_grad_()
-    optimizer = torch.optim.Adam([expected], 0.01, (0.8, 0.99), eps=1e-2)
+    # So large an epsilon keeps the rounding of a gradient near zero from deciding its step.
+    eps = 0.01 * len(code.values)
+    optimizer = torch.optim.Adam([expected], 0.01, (0.8, 0.99), eps)
     for step in range(1, steps + 1):
         rows, root = torch.randn(len(code.values), width), (1 - 0.99**step) ** 0.5
-        rate, epsilon = torch.tensor(0.01 * root / (1 - 0.8**step)), torch.tensor(1e-2 * root)
+        rate, epsilon = torch.tensor(0.01 * root / (1 - 0.8**step)), torch.tensor(eps * root)
         adam = Adam(rate, epsilon, 0.8, 0.99)
         kernels.update(
             weight, kernels.by_latent(code), code.values, rows, adam, unit_norm=unit_norm
@@ -150,7 +152,8 @@ def assert_updates(code, width, unit_norm, steps=2):
     for found, wanted in zip(
         weight, (expected, state["exp_avg"], state["exp_avg_sq"]), strict=True
     ):
-        torch.testing.assert_close(found, wanted.detach().float(), rtol=1e-4, atol=5e-5)
+        wanted = wanted.detach().float()
+        torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-5 * float(wanted.abs().max()))
 
 
 @pytest.mark.parametrize("unit_norm", [False, True])
@@ -172,9 +175,12 @@ def test_rows_too_wide_for_registers_give_the_same(device, monkeypatch):
     assert_updates(skewed_code(5, 7, 2), 9, unit_norm=True)
 
 
-def test_a_tensor_that_is_not_contiguous_is_refused(device):
-    with pytest.raises(ValueError, match="contiguous"):
-        kernels.decode(skewed_code(3, 5, 2), torch.randn(4, 5).T)
+def test_tensors_need_not_be_contiguous(device):
+    code, decoder, rows = skewed_code(3, 5, 2), torch.randn(4, 5).T, torch.randn(4, 3).T
+    torch.testing.assert_close(kernels.decode(code, decoder), code.to_dense() @ decoder)
+    weight, adam = Weight.of(decoder), Adam(torch.tensor(0.1), torch.tensor(1.0), 0.0, 0.0)
+    kernels.update(weight, kernels.by_latent(code), code.values, rows, adam)
+    torch.testing.assert_close(weight.first, code.to_dense().T @ rows)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +189,6 @@ def test_a_tensor_that_is_not_contiguous_is_refused(device):
 @pytest.mark.parametrize(("architecture", "prefixes"), [("topk", ()), ("batchtopk", (4,))])
 def test_triton_trains_the_same_sae_as_the_other_back_ends(on, architecture, prefixes):
     config, x = planted.config(architecture, 14, k=2, prefixes=prefixes), planted.rows(200)
-    # So large an epsilon keeps the rounding of a gradient near zero from deciding its step.
     tuning = hl.Tuning(epsilon=1e-3, start="random", start_choices=1, sample_rows=12)
     options = {"config": config, "rows": 24, "batch_size": 8, "tuning": tuning, "device": on}
     found = hl.train_sae(x, kernels="triton", **options)

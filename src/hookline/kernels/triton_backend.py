@@ -107,7 +107,7 @@ class TritonKernels:
         unit_norm: bool = False,
     ) -> None:
         n_latents, width = weight.value.shape
-        if width > WIDEST:
+        if width > WIDEST or not all(tensor.is_contiguous() for tensor in weight):
             _PLAIN.update(weight, slots, values, rows, adam, unit_norm=unit_norm)
             return
         # Runs no shorter than a row's slots keep `sums` no larger than `rows`.
@@ -188,9 +188,8 @@ def _warps(wanted: int) -> int:
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], **sizes: int) -> None:
-    tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-    if not all(tensor.is_contiguous() for tensor in tensors):
-        raise ValueError("The Triton kernels take contiguous tensors. Call .contiguous() first.")
+    """The kernels assume contiguous tensors, and any that one writes must already be so."""
+    given = [value.contiguous() if isinstance(value, Tensor) else value for value in arguments]
     # Triton launches on the current device, wherever the tensors are.
-    with torch.cuda.device_of(tensors[0]):
-        kernel[grid](*arguments, **sizes)
+    with torch.cuda.device_of(arguments[0]):
+        kernel[grid](*given, **sizes)
