@@ -18,7 +18,8 @@ import torch
 
 import hookline as hl
 from benchmarks.harness import Figure, activations
-from hookline.training.planning import Options, make_recipe, memory_needed
+from hookline.training.planning import Options, make_recipe
+from hookline.training.room import memory_needed
 from tests.processes import torchrun
 
 BATCH, STEPS = 4096, 4

@@ -18,8 +18,9 @@ from benchmarks import sae_peers
 from benchmarks.harness import Figure, activations, median_seconds
 from hookline.kernels import kernels_for
 from hookline.parallel import Communicator
-from hookline.training.loop import Job, Run
+from hookline.training.graphs import Graphs
 from hookline.training.planning import Options, make_recipe
+from hookline.training.run import Job, Run
 from hookline.training.run_folder import Record
 
 K = 32
@@ -45,7 +46,7 @@ def hookline_step(
 
     def step() -> None:
         state.encoder.value[:dead], state.idle[:dead] = silenced, job.recipe.dead_after
-        run.advance(*next(batches))
+        run.advance(Graphs(), *next(batches))
         assert (state.idle >= job.recipe.dead_after).sum() >= dead
 
     return step

@@ -11,7 +11,7 @@ import hookline as hl
 from hookline._console import verbose
 from hookline.parallel import get_global_communicator
 from hookline.training import export
-from hookline.training.loop import Run
+from hookline.training.run import Run
 from tests.training import planted
 
 # Twenty steps, with short last batches of 2 rows: on three ranks, one then reads nothing.
@@ -49,9 +49,9 @@ def die_after(step):
     """The last rank is killed in mid-step, when only some of the sweep's runs have taken it."""
     advance, comm = Run.advance, get_global_communicator()
 
-    def advance_then_die(run, rows, by_rank, position):
-        advance(run, rows, by_rank, position)
-        at_moment = position.step == step and run.recipe.config == CONFIGS["batchtopk"]
+    def advance_then_die(run, *batch):
+        advance(run, *batch)
+        at_moment = run.position.step == step and run.recipe.config == CONFIGS["batchtopk"]
         if at_moment and comm.get_rank() == comm.get_size() - 1:
             os.kill(os.getpid(), signal.SIGKILL)
 

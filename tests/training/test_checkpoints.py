@@ -8,7 +8,7 @@ import torch
 
 import hookline as hl
 from hookline.errors import DamagedFileError, HooklineWarning, InputError, StateError, WriteError
-from hookline.training import checkpoints, loop
+from hookline.training import checkpoints, run
 from tests.stores import flip_a_bit, reseal
 from tests.training import planted
 from tests.training.planted import interrupt_at
@@ -68,7 +68,7 @@ def test_a_finished_run_whose_autoencoder_was_replaced_or_lost_says_so(store, tm
 
 
 def test_checkpoints_go_by_time_unless_told_otherwise(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("hookline.training.loop._SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("hookline.training.run._SECONDS_BETWEEN_CHECKPOINTS", 0)
     with pytest.raises(KeyboardInterrupt):
         train(store, tmp_path, rows=2560, checkpoint_every=None, log_to=interrupt_at(21))
     assert (tmp_path / "checkpoints/step-00000020").exists()
@@ -268,7 +268,7 @@ def test_a_finished_version_1_run_is_recognised(tmp_path):
 
 
 def test_a_resumed_run_draws_no_first_directions(store, stopped, unbroken, monkeypatch):
-    monkeypatch.delattr(loop, "start")
+    monkeypatch.delattr(run, "start")
     planted.assert_same(train(store, stopped), unbroken)
 
 

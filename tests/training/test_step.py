@@ -10,9 +10,10 @@ from hookline.coders.config import TranscoderConfig
 from hookline.kernels import numba_backend
 from hookline.parallel import Communicator
 from hookline.training import export
-from hookline.training.loop import Job, train
+from hookline.training.loop import train
 from hookline.training.planning import Options, make_recipe
 from hookline.training.rows import Pair
+from hookline.training.run import Job
 from tests.training import planted
 
 ROWS, LATENTS, DEAD = 50, 96, slice(10, 40)

@@ -11,7 +11,7 @@ from hookline._files import PathLike, as_path
 from hookline.coders import CoderConfig, SparseAutoencoder, SparseAutoencoderConfig
 from hookline.errors import InputError
 from hookline.parallel import get_global_communicator
-from hookline.training.loop import Job, train
+from hookline.training.loop import train
 from hookline.training.metrics import Destination
 from hookline.training.planning import (
     Options,
@@ -21,6 +21,7 @@ from hookline.training.planning import (
     suited_config,
 )
 from hookline.training.rows import Data, RowSource
+from hookline.training.run import Job
 from hookline.training.settings import Tuning
 
 

@@ -199,19 +199,6 @@ def make_recipe(source: RowSource, config: CoderConfig, options: Options) -> Rec
     )
 
 
-def memory_needed(recipe: Recipe, ranks: int) -> tuple[int, int]:
-    """Bytes on one rank: those that a run holds throughout, and the most that a step adds."""
-    config, n_in, n_out = recipe.config, recipe.config.n_input_features, recipe.config.output_width
-    latents = -(-config.n_learned_features // ranks)
-    # Two float32 matrices, each with Adam's two moments.
-    held = 12 * latents * (n_in + n_out) * (config.n_components or 1)
-    terms = len(recipe.prefixes) + 1 + bool(recipe.auxiliary_k)
-    slots = (recipe.slots + recipe.auxiliary_k) * 48 * (1 + terms)
-    batch = recipe.batch_size * (slots + 32 * n_in + 8 * terms * n_out)
-    tiles = 12 * min(latents * max(recipe.batch_size, n_in, n_out), 1 << 25)
-    return held, 4 * latents * max(n_in, n_out) + batch + tiles
-
-
 def _power_of_two(at_most: float, lowest: int, highest: int) -> int:
     return 2 ** int(math.log2(min(max(at_most, lowest), highest)))
 

@@ -1,0 +1,144 @@
+"""One coder's training: its start or its checkpoint, its steps, and its end."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from hookline._arguments import as_list
+from hookline._console import say
+from hookline.coders import Coder
+from hookline.coders.formats.weights import not_finite
+from hookline.kernels import Kernels
+from hookline.parallel import Communicator
+from hookline.training import export, run_folder
+from hookline.training.checkpoints import Checkpoints
+from hookline.training.graphs import Graphs
+from hookline.training.metrics import Log, open_logs
+from hookline.training.monitor import Monitor, diverged
+from hookline.training.planning import Options
+from hookline.training.room import fits_whole
+from hookline.training.rows import Pair, Position, RowSource
+from hookline.training.run_folder import Record
+from hookline.training.settings import Recipe
+from hookline.training.start import component_of, start
+from hookline.training.state import State
+from hookline.training.step import Step
+
+_STEPS_BETWEEN_READINGS = 20
+# Unless told a number of steps, save this often, but spend at most a fiftieth of the time on it.
+_SECONDS_BETWEEN_CHECKPOINTS, _TRAINING_PER_SAVING = 10, 50
+
+
+class Job(NamedTuple):
+    source: RowSource
+    recipe: Recipe
+    folder: Path | None
+
+
+class Run:
+    """One coder's training, from where its checkpoints left off. Everything here is collective."""
+
+    def __init__(
+        self,
+        job: Job,
+        record: Record,
+        options: Options,
+        device: torch.device,
+        kernels: Kernels,
+        comm: Communicator,
+        stack: ExitStack,
+    ) -> None:
+        self.recipe = recipe = record.recipe
+        config, folder = recipe.config, job.folder
+        say(
+            f"Training a {config.architecture} SAE on {recipe.site}: {config.n_input_features:,} "
+            f"to {config.n_learned_features:,} latents, {recipe.rows:,} rows in batches of "
+            f"{recipe.batch_size:,}."
+        )
+        self._record, self._folder, self._device, self._comm = record, folder, device, comm
+        self.states = [State.blank(recipe, device, comm) for _ in range(config.n_components or 1)]
+        self.steps = [Step(recipe, state, kernels, comm) for state in self.states]
+        self._checkpoints = None if folder is None else Checkpoints(folder, record, comm)
+        self.position = self._checkpoints.restore(self.states) if self._checkpoints else Position()
+        if self.position.step:
+            say(f"Resuming {folder} after step {self.position.step:,} of {recipe.steps:,}.")
+        else:
+            self._start(job.source, options.start_from)
+
+        with comm.agree():
+            logs: list[Log] = []
+            if comm.get_rank() == 0:
+                opened = open_logs(as_list(options.log_to), folder, recipe, self.position.step)
+                logs = stack.enter_context(opened)
+        self._monitor = Monitor(recipe, logs, comm)
+        self._every = options.checkpoint_every
+        self._save_after = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+
+    def _start(self, source: RowSource, trained: Coder | None) -> None:
+        # A long run draws its first directions from more rows than it fits its units on.
+        least = self.recipe.tuning.sample_rows
+        count = min(max(self.recipe.rows // 8, least), 4 * least)
+        with self._comm.agree():
+            parts = source.sample(count, self.recipe.seed).components()
+        for number, step in enumerate(self.steps):
+            start(step, parts[number], None if trained is None else component_of(trained, number))
+
+    def advance(
+        self, graphs: Graphs, rows: Pair, rows_by_rank: list[int], position: Position
+    ) -> None:
+        """Learn from the batch that leads to `position`, unless a checkpoint already has."""
+        number, last = position.step, self.recipe.steps
+        if number <= self.position.step:
+            return
+        sums = []
+        for step, part in zip(self.steps, rows.components(), strict=True):
+            with step.kernels.taking_cores():
+                step.schedule(number)
+                sums.append(graphs.take(step, part, rows_by_rank))
+                step.restarts.after(number)
+        self.position = position
+        self._monitor.add(position, sum(rows_by_rank), torch.stack(sums))
+
+        checkpoints = self._checkpoints if number < last else None
+        saves = checkpoints is not None and self._checkpoint_is_due(number)
+        # Reading before a save keeps weights that have diverged out of the checkpoint.
+        if saves or number == last or number % _STEPS_BETWEEN_READINGS == 0:
+            self._monitor.read()
+        if saves and checkpoints is not None:
+            started = time.monotonic()
+            checkpoints.save(self.states, position)
+            pause = _TRAINING_PER_SAVING * (time.monotonic() - started)
+            self._save_after = time.monotonic() + max(_SECONDS_BETWEEN_CHECKPOINTS, pause)
+
+    def _checkpoint_is_due(self, step: int) -> bool:
+        if step % (self._every or _STEPS_BETWEEN_READINGS):
+            return False
+        return bool(self._every) or self._comm.broadcast_object(time.monotonic() > self._save_after)
+
+    def finish(self) -> Coder:
+        recipe, config, comm = self.recipe, self.recipe.config, self._comm
+        self._monitor.warn_of_full_rows()
+        shares = export.fold(self.states, config)
+        self.states, self.steps = [], []
+        with comm.agree():
+            if any(map(not_finite, shares)):
+                raise diverged(recipe, "its weights are no longer finite")
+        if self._folder is None:
+            return export.gather(shares, recipe, comm)
+        export.write(shares, recipe, self._folder, comm)
+        del shares
+        with comm.agree():
+            if comm.get_rank() == 0:
+                run_folder.finish(self._folder, self._record)
+        return load_finished(self._folder, recipe, self._device, comm)
+
+
+def load_finished(folder: Path, recipe: Recipe, device: torch.device, comm: Communicator) -> Coder:
+    """On the device, or mapped from its file if it is too large for one rank."""
+    fits = fits_whole(recipe, comm.get_size())
+    with comm.agree(patient=True):
+        coder = run_folder.load_finished(folder, recipe, mapped=not fits or device.type != "cpu")
+        return coder.to(device) if fits else coder
