@@ -61,6 +61,14 @@ def test_two_ranks_give_the_autoencoders_of_one(root):
     assert_same_runs(root / "one", root / "two", 1e-4)
 
 
+def test_restarts_are_part_of_what_is_compared(root):
+    plans = {name: ("x", config) for name, config in job.CONFIGS.items()}
+    tuning = job.HASTY.model_copy(update={"restarts": False})
+    for name, sae in hl.train_saes(root / "store", plans, tuning=tuning, **job.SETTINGS).items():
+        restarted = hl.SparseAutoencoder.load(root / "one" / name)
+        assert (sae.directions * restarted.directions).sum(1).min() < 0.5, name
+
+
 def test_the_same_ranks_resume_bit_for_bit(root):
     shutil.copytree(root / "killed", root / "resumed")
     done = launch(2, root, {"out": "resumed", "seed": 1}, {"out": "resumed"})

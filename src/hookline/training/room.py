@@ -1,5 +1,7 @@
 """How much memory training takes, and whether there is that much."""
 
+import math
+
 import torch
 
 from hookline._console import format_bytes
@@ -18,7 +20,8 @@ def memory_needed(recipe: Recipe, ranks: int) -> tuple[int, int]:
     config, n_in, n_out = recipe.config, recipe.config.n_input_features, recipe.config.output_width
     latents = -(-config.n_learned_features // ranks)
     # Two float32 matrices, each with Adam's two moments.
-    held = 12 * latents * (n_in + n_out) * (config.n_components or 1)
+    held = 12 * latents * (n_in + n_out) + 4 * math.prod(recipe.misses_shape)
+    held *= config.n_components or 1
     terms = len(recipe.prefixes) + 1 + bool(recipe.auxiliary_k)
     slots = (recipe.slots + recipe.auxiliary_k) * 48 * (1 + terms)
     batch = recipe.batch_size * (slots + 32 * n_in + 8 * terms * n_out)
@@ -27,7 +30,9 @@ def memory_needed(recipe: Recipe, ranks: int) -> tuple[int, int]:
 
 
 def _whole_bytes(recipe: Recipe) -> int:
-    return memory_needed(recipe, 1)[0] // 3
+    config = recipe.config
+    weights = config.n_learned_features * (config.n_input_features + config.output_width)
+    return 4 * weights * (config.n_components or 1)
 
 
 def fits_whole(recipe: Recipe, ranks: int) -> bool:

@@ -1,6 +1,6 @@
 """Everything that decides what a run learns: `Tuning` for researchers, `Recipe` for the trainer."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -18,7 +18,7 @@ Order = Literal["exact", "blocked"]
 class Tuning(pydantic.BaseModel, frozen=True, extra="forbid"):
     """Training's hyperparameters. The defaults need no tuning, and None suits one to the run."""
 
-    betas: tuple[Decay, Decay] = (0.7, 0.999)
+    betas: tuple[Decay, Decay] = (0.7, 0.99)
     """Adam's decay rates."""
     epsilon: Positive = 1e-8
     """Adam's epsilon, for a loss that is summed over the batch."""
@@ -28,6 +28,8 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid"):
     """The share of the steps over which it falls to zero at the end."""
     bias_gain: Positive | None = None
     """How much faster the encoder's bias learns than its weights. By default 0.4 · √width."""
+    freeze_decoder: bool = False
+    """Whether the decoder's directions stay as they start. With a random start, a baseline."""
 
     whiten: bool = True
     """Whether the strongest directions of the encoder's input are shrunk."""
@@ -71,10 +73,26 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     restarts: bool | None = None
     """Whether useless latents restart on what the others miss. By default, unless fine-tuning."""
-    restart_every: Count = 50
-    """The steps between restarts."""
+    restart_every: Count | None = None
+    """The steps between rounds of restarts. By default a 128th of the run, and at least 32."""
     restart_until: Share = 0.7
     """The share of the run in which latents restart. Later ones would have no time to settle."""
+    restart_rows: Annotated[Count, pydantic.Field(ge=2)] = 4096
+    """The most residuals that are kept for a round. A step gives at most a quarter of its rows."""
+    restart_stride: Count = 4
+    """Half of the residuals make candidates for new latents, and one in this many is a seed."""
+    restart_neighbours: Annotated[Count, pydantic.Field(ge=2)] = 8
+    """The residuals that a candidate is the mean of, and those on which it is then scored."""
+    restart_likeness: Decay = 0.5
+    """The cosine above which two candidates are taken for one feature."""
+    usage_span: Count = 3
+    """A latent is judged over this many times the steps whose residuals are kept."""
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.restarts and self.freeze_decoder:
+            raise ValueError("restarts would change a frozen decoder. Leave one of them out")
+        return self
 
     def __init__(self, **fields: Any) -> None:
         try:
@@ -158,6 +176,30 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
     def pace(self) -> float:
         """Below 1 for a tiny learning rate, which should not let thresholds move fast either."""
         return min(1, self.learning_rate / 1e-4)
+
+    @property
+    def restart_every(self) -> int:
+        return self.tuning.restart_every or max(32, self.steps // 128)
+
+    @property
+    def has_restarts(self) -> bool:
+        usual = self.start_from is None and not self.tuning.freeze_decoder
+        return usual if self.tuning.restarts is None else self.tuning.restarts
+
+    @property
+    def misses_shape(self) -> tuple[int, int, int]:
+        """The steps whose residuals are kept, the rows of each, and the numbers for a row.
+
+        Where the target is not the input, a row's input follows its residual.
+        """
+        config, most = self.config, self.tuning.restart_rows
+        steps = max(2, min(self.restart_every, 128, most))
+        rows = min(most // steps, -(-self.batch_size // 4)) if self.has_restarts else 0
+        return steps, rows, config.output_width + config.n_input_features * bool(self.writes)
+
+    def restarts_after(self, step: int) -> bool:
+        is_due = step % self.restart_every == 0 and step <= self.tuning.restart_until * self.steps
+        return is_due and self.has_restarts
 
     def rate_at(self, step: int) -> float:
         """The learning rate of `step`, counted from 1."""

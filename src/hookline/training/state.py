@@ -14,8 +14,6 @@ from hookline.kernels import Kernels, Weight
 from hookline.parallel import Communicator
 from hookline.training.settings import Recipe
 
-_KEPT_MISSES = 256
-
 
 class Units(NamedTuple):
     """Training centres its rows and scales them to a variance of 1, so one recipe suits all."""
@@ -69,8 +67,12 @@ class State:
     """For each latent, the rows seen since it last fired."""
     log_coefficient: Tensor
     """The log of the penalty's weight, in two parts: accumulated, and for the latest batch."""
+    usage: Tensor
+    """For each latent, its sum of squared activations in a recent step."""
     misses: Tensor
-    """Inputs of badly reconstructed rows, each followed by what was missed of its target."""
+    """(steps, rows, width): residuals of the last steps' worst rows. See `Recipe.misses_shape`."""
+    steps_seen: Tensor
+    """The steps that have gone into `usage` and `misses`."""
 
     @classmethod
     def blank(cls, recipe: Recipe, device: torch.device, comm: Communicator) -> Self:
@@ -94,19 +96,27 @@ class State:
             decoder_bias=Weight.of(zeros(n_out)),
             idle=zeros(n).long(),
             log_coefficient=zeros(2),
-            misses=zeros(_KEPT_MISSES, n_in + n_out),
+            usage=zeros(n),
+            misses=zeros(recipe.misses_shape),
+            steps_seen=zeros(()).long(),
         )
 
     def per_latent(self) -> dict[str, Tensor]:
         """Every tensor whose first axis is this rank's share of the latents."""
         weights = {"encoder": self.encoder, "decoder": self.decoder, **self.vectors}
-        return {"idle": self.idle, "lengths": self.lengths, **_flattened(weights)}
+        return {
+            "idle": self.idle,
+            "lengths": self.lengths,
+            "usage": self.usage,
+            **_flattened(weights),
+        }
 
     def replicated(self) -> dict[str, Tensor]:
         """Every other tensor: these are the same on all ranks."""
         units = {"inputs": self.inputs, "targets": self.targets, "whitening": self.whitening}
         groups = _flattened(units | {"decoder_bias": self.decoder_bias})
-        return {"log_coefficient": self.log_coefficient, "misses": self.misses, **groups}
+        restarts = {"misses": self.misses, "steps_seen": self.steps_seen}
+        return {"log_coefficient": self.log_coefficient, **restarts, **groups}
 
     def drop_moments(self) -> None:
         """End training, which makes room for the exported copy."""

@@ -81,7 +81,7 @@ class Step:
         for group in range(1, n_groups):
             errors[group] += errors[group - 1]
         losses = errors[n_groups - 1].norm(dim=1).square() * weights
-        self.restarts.observe(inputs, errors[n_groups - 1], losses)
+        self.restarts.keep_misses(inputs, errors[n_groups - 1], losses, weights)
         gradients = self._into_gradients(errors, n_groups).mul_(weights[:, None]).flatten(0, 1)
 
         # Backward, through the decoder and the activation.
@@ -93,15 +93,17 @@ class Step:
         # Update.
         adam, slots = self.adam, kernels.by_latent(pre)
         term_slots = slots if reached is pre else kernels.by_latent(reached)
-        kernels.update(state.decoder, term_slots, code.values, gradients, adam, unit_norm=True)
+        if not self.recipe.tuning.freeze_decoder:
+            kernels.update(state.decoder, term_slots, code.values, gradients, adam, unit_norm=True)
         kernels.update(state.encoder, slots, by_slot["bias"], inputs, adam)
         state.decoder_bias.descend(gradients[: len(inputs)].sum(0), adam)
         for name, gradient in by_slot.items():
             faster = adam._replace(rate=adam.rate * self.recipe.bias_gain)
             state.vectors[name].descend(kernels.totals(slots, gradient), faster)
 
-        firings = kernels.totals(slots, active.float())
-        state.idle.add_(len(inputs)).masked_fill_(firings > 0, 0)
+        squares = kernels.totals(slots, values.square() * active * weights[:, None])
+        state.idle.add_(len(inputs)).masked_fill_(squares > 0, 0)
+        self.restarts.track_usage(squares)
         l0 = comm.all_reduce(active.sum(1, dtype=torch.float32))
         sparsity.steer(l0.mean())
         return Sums(
