@@ -63,10 +63,10 @@ def test_select_equals_sorting_the_dense_product(device, rows, width, latents, s
 
 
 def test_select_joins_its_tiles_and_finds_winners_that_are_neighbours(device, monkeypatch):
-    monkeypatch.setattr(torch_backend, "TILE_ROWS", 3)
+    monkeypatch.setattr(torch_backend, "TILE_ELEMENTS", 1)
     bias = torch.zeros(1003)
     bias[-12:] = 30
-    code = assert_selects(torch.randn(7, 16), torch.randn(1003, 16), bias, 12)
+    code = assert_selects(torch.randn(7, 3), torch.randn(1003, 3), bias, 12)
     assert code.indices.min() == 1003 - 12
 
 

@@ -11,8 +11,8 @@ from hookline.kernels.interface import Adam, ByLatent, Code, Kernels, Weight
 
 # Work that need not be done whole is done in tiles of about this many elements.
 TILE_ELEMENTS = 1 << 25
-# The encoder's product is made for at most this many rows at a time.
-TILE_ROWS = 1024
+# With this many rows, a product is limited by arithmetic and not by reading the other matrix.
+_ENOUGH_ROWS = 1024
 
 Largest = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 """From scores and n, each row's n largest scores in float32, and their columns."""
@@ -110,7 +110,8 @@ def _largest_products(
 ) -> tuple[Tensor, Tensor]:
     """Each row's `n` largest pre-activations, and their latents."""
     # A tile of few rows waits for the encoder to be read, so it may be as large as the encoder.
-    height = min(TILE_ROWS, max(TILE_ELEMENTS // len(encoder), encoder.shape[1]))
+    fitting = TILE_ELEMENTS >> (len(encoder) - 1).bit_length()
+    height = max(fitting, min(encoder.shape[1], _ENOUGH_ROWS))
     found = [largest(torch.addmm(bias, tile, encoder.T), n) for tile in inputs.split(height)]
     values, latents = zip(*found, strict=True)
     return torch.cat(values), torch.cat(latents)
