@@ -244,7 +244,7 @@ def test_every_kernel_compiles_for_the_a100_and_the_h100_and_fits_their_shared_m
         name
         for module in (triton_largest, triton_sparse)
         for name, value in vars(module).items()
-        if isinstance(value, triton.runtime.KernelInterface) and not name.startswith("_")
+        if hasattr(value, "arg_names") and not name.startswith("_")
     }
     limits = {80: 163 * 1024, 90: 227 * 1024}
     assert {(name, card) for name, card, _, _ in found} == {(n, c) for n in names for c in limits}

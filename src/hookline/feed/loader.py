@@ -222,7 +222,7 @@ class Loader(IterableDataset[Any]):
             step=self._progress.step,
             rows=self._schedule.rows,
             stores=self._table.fingerprint,
-            subset=self._table.subset_fingerprint(),
+            subset=self._table.subset_fingerprint,
             seed=self._seed,
             shuffle=self.order != "sequential",
             global_batch_size=self._schedule.batch,

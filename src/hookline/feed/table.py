@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,7 @@ class Table:
         """Whether every rank must take part in each gather."""
         return any(isinstance(c, ResidentColumn) and c.is_collective for c in self.columns.values())
 
+    @cached_property
     def subset_fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(np.stack([self.rows.starts, self.rows.stops]).tobytes())
 

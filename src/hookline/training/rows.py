@@ -124,7 +124,7 @@ class LoaderRows:
 
         chosen = self._table(subset)
         self.total, self._rows = len(chosen.rows), chosen.rows
-        self._subset_checksum = None if subset is None else chosen.subset_fingerprint()
+        self._subset_checksum = None if subset is None else chosen.subset_fingerprint
         if stores:
             parts = [store.split(holdout, seed)[0] for store in stores]
             self._rows = in_both(chosen.rows, self._table(parts).rows)
