@@ -16,7 +16,6 @@ import torch
 import hookline as hl
 from benchmarks import sae_peers
 from benchmarks.harness import Figure, activations, median_seconds
-from hookline.kernels import kernels_for
 from hookline.parallel import Communicator
 from hookline.training.graphs import Graphs
 from hookline.training.planning import Options, make_recipe
@@ -37,9 +36,7 @@ def hookline_step(
     source = options.open_rows(store, None)
     config = hl.choose_config(store, architecture=architecture, latents=latents, k=K)
     job = Job(source, make_recipe(source, config, options), None)
-    run = Run(
-        job, Record(recipe=job.recipe), options, device, kernels_for(device), comm, ExitStack()
-    )
+    run = Run(job, Record(recipe=job.recipe), options, device, comm, ExitStack())
     batches = source.batches(job.recipe, run.position, device, 0, comm)
     (state,) = run.states
     silenced = 0.01 * state.encoder.value[:dead]

@@ -180,3 +180,11 @@ def test_jumprelus_threshold_gets_the_gradient_of_a_triangle_around_it():
     through_the_jump = torch.tensor([0, 1.5 * 0.5, 2.25 * 0.75, 0])
     torch.testing.assert_close(x.grad[:, 0], torch.tensor([0, 0, 1, 1]) + through_the_jump)
     torch.testing.assert_close(sae.threshold.grad[0], -through_the_jump.sum())
+
+
+def test_autograd_keeps_no_dense_tile_of_a_sparse_code(monkeypatch):
+    monkeypatch.setattr(coder, "_TILE_ELEMENTS", 100)
+    sae, kept = random_sae("jumprelu"), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
+        assert sae.encode_sparse(torch.randn(50, 6)).values.requires_grad
+    assert (10, 10) not in kept

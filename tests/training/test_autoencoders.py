@@ -159,6 +159,7 @@ def test_the_defaults_suit_a_tiny_store(tmp_path, architecture, count, width):
         ({"memory": "lots"}, "'shared', 'distributed'"),
         ({"log_to": "csv"}, "tensorboard, wandb"),
         ({"config": planted.config(), "k": 2}, "Give it or them"),
+        ({"site": planted.config()}, "as config="),
         ({"latents": 0}, "latents is 0"),
         ({"latents": 8, "k": 9}, "only 8 latents"),
         ({"architecture": "top"}, "Choose from"),

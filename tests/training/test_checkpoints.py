@@ -280,3 +280,22 @@ def test_running_out_of_memory_names_the_options_and_keeps_the_checkpoint(store,
         train(store, stopped, log_to=exhaust)
     assert (stopped / LAST).exists()
     planted.assert_same(train(store, stopped), unbroken)
+
+
+def test_a_resumed_run_keeps_its_back_end(store, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(store, tmp_path, kernels="torch", log_to=interrupt_at(7))
+    expected = train(store, None, kernels="torch", checkpoint_every=None)
+    planted.assert_same(train(store, tmp_path), expected)
+
+
+def test_a_version_2_checkpoint_still_resumes_and_loads(tmp_path):
+    """Made as the sample of version 1 was, from its store, with latents restarting."""
+    sample, seen = SAMPLE.with_name("training-v2"), []
+    shutil.copytree(sample / "run", tmp_path, dirs_exist_ok=True)
+    finished = hl.SparseAutoencoder.load(sample / "finished")
+    assert hl.SparseAutoencoder.load(tmp_path / LAST).config == finished.config
+    for folder in (tmp_path, sample / "finished"):
+        sae = train_sample(SAMPLE, folder, tuning=hl.Tuning(restart_every=4), log_to=seen.append)
+        planted.assert_same(sae, finished, 1e-4)
+    assert [line["step"] for line in seen] == list(range(7, 13))

@@ -34,7 +34,9 @@ def test_tensors_and_arrays_train_as_a_store_of_them_does(x, tmp_path):
     [
         (torch.ones(10, 4, dtype=torch.int64), {}, "not activations"),
         (torch.randn(10), {}, "one vector per row"),
-        (torch.randn(10, 3, 4), {}, "reshape"),
+        (1e20 * torch.randn(10, 4), {}, "too large or too small"),
+        (1e-25 * torch.randn(10, 4), {}, "too large or too small"),
+        (torch.randn(10, 3, 4), {}, "flatten"),
         (torch.randn(1, 4), {}, "1 row"),
         (torch.randn(0, 4), {}, "0 row"),
         (torch.randn(10, 0), {}, "n_input_features"),
@@ -102,12 +104,24 @@ def test_the_order_depends_on_neither_free_memory_nor_the_rest_of_a_sweep(
 def test_the_command_takes_arrays_several_stores_subsets_tuning_and_a_start(x, tmp_path, cli):
     np.save(tmp_path / "x.npy", x.numpy())
     flags = ["--rows", 640, "--batch-size", 64, "--device", "cpu"]
-    tuning = ["--tuning", "betas=0.9,0.99", "--tuning", "whiten=False", "--tuning", "start=random"]
+    tuning = [
+        "--tuning",
+        "betas=9/10,0.99",
+        "--tuning",
+        "dead_after=1e7",
+        "--tuning",
+        "whiten=False",
+        "--tuning",
+        "start=random",
+    ]
     first = ["train", tmp_path / "x.npy", "--out", tmp_path / "a", "--latents", 48, "--k", 3]
-    assert cli(*first, *flags, *tuning, "--subset", "100:300", "--kernels", "torch").code == 0
-    same = hl.Tuning(betas=(0.9, 0.99), whiten=False, start="random")
-    expected = hl.train_sae(x[100:300], tuning=same, kernels="torch", **SHORT)
+    assert cli(*first, *flags, *tuning, "--subset", "100:", "--kernels", "torch").code == 0
+    same = hl.Tuning(betas=(0.9, 0.99), dead_after=10**7, whiten=False, start="random")
+    expected = hl.train_sae(x[100:], tuning=same, kernels="torch", **SHORT)
     planted.assert_same(hl.SparseAutoencoder.load(tmp_path / "a"), expected)
+
+    figures = json.loads(cli("eval", tmp_path / "a", tmp_path / "x.npy", "--json").out)
+    assert figures["fvu"] == pytest.approx(planted.fvu(expected, x), rel=1e-4)
 
     stores = [planted.store(tmp_path / str(n), x=part).path for n, part in enumerate(x.split(200))]
     assert (

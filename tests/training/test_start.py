@@ -3,6 +3,7 @@ import torch
 from torch.nn.functional import normalize
 
 import hookline as hl
+from hookline.errors import InputError
 from tests.training import planted
 
 
@@ -78,3 +79,24 @@ def test_huge_rows_do_not_ruin_training(spoil, architecture):
     assert planted.fvu(robust, clean[6000:]) < planted.fvu(plain, clean[6000:]) + 0.05
     if architecture == "topk":
         assert planted.fvu(robust, spoilt[6000:]) < 0.2
+
+
+def test_a_short_fine_tuning_keeps_a_trained_relu_sae_as_sparse():
+    x = planted.rows(10_000, width=64, latents=256, k=8)
+    sae = hl.train_sae(x, latents=256, k=8, architecture="relu", rows=100_000, device="cpu")
+    tuned = hl.train_sae(x, start_from=sae, rows=5000, device="cpu")
+    assert hl.evaluate(tuned, x).l0 == pytest.approx(8, rel=0.1)
+
+
+def test_fine_tuning_holds_out_what_the_first_run_did_and_keeps_its_origin(tmp_path):
+    store, short = planted.store(tmp_path, x=planted.rows(500)), {"rows": 256, "device": "cpu"}
+    sae = hl.train_sae(store, seed=7, holdout=0.2, **short)
+    first, second = (hl.train_sae(store, start_from=sae, seed=seed, **short) for seed in (0, 1))
+    assert first.provenance == second.provenance == sae.provenance
+    assert not torch.equal(first.tied_bias, second.tied_bias)
+    with pytest.raises(InputError, match=r"with holdout 0\.2"):
+        hl.train_sae(store, start_from=sae, holdout=0.5, **short)
+
+    sae.provenance = sae.provenance.model_copy(update={"model": "owner/model"})
+    origin = hl.train_sae(store["x"][:], start_from=sae, **short).provenance
+    assert (origin.model, origin.site, origin.store_fingerprint) == ("owner/model", "x", None)

@@ -13,11 +13,11 @@ from hookline._files import PathLike
 from hookline.analysis.losses import spliced_losses
 from hookline.analysis.reconstruction import OUTLIER_FACTOR, measure_reconstruction
 from hookline.coders import SparseAutoencoder
-from hookline.coders.applying import as_sae, fitting_column, placed
+from hookline.coders.applying import as_sae, fitting_column, fitting_tensor, placed
 from hookline.defaults import EVALUATION_ROWS, LOSS_TOKENS
 from hookline.errors import HooklineWarning, InputError
 from hookline.parallel import explain_out_of_memory, training_device
-from hookline.store import Rows, Store, as_store
+from hookline.store import Column, Rows, Store, as_store
 from hookline.store.column import Indices
 from hookline.store.reader import verify_before_use
 from hookline.store.rows import as_rows
@@ -120,7 +120,7 @@ def outlier_warning(result: Evaluation) -> str | None:
 
 def evaluate(
     sae: SparseAutoencoder | PathLike,
-    store: Store | PathLike,
+    store: Store | PathLike | torch.Tensor | np.ndarray,
     site: str | None = None,
     *,
     subset: Rows | Indices | None = None,
@@ -132,19 +132,26 @@ def evaluate(
 ) -> Evaluation:
     """Measure `sae` on the documents that its training held out, or on `subset` of the rows.
 
-    An SAE that was trained elsewhere is measured on the whole store. At most `rows` rows are used,
-    evenly spread, and about `loss_tokens` tokens for the model's loss (0 skips it). `model`
-    stands in for the one that the store names. It warns if a few huge rows decide the FVU.
+    An SAE that was trained elsewhere is measured on the whole store, as it is on a tensor or an
+    array. At most `rows` rows are used, evenly spread, and about `loss_tokens` tokens for the
+    model's loss (0 skips it). `model` stands in for the one that the store names. It warns
+    if a few huge rows decide the FVU.
     """
     rows, batch_size = whole_number("rows", rows), optional_whole_number("batch_size", batch_size)
     loss_tokens = whole_number("loss_tokens", loss_tokens, least=0)
     check_model(model)
-    store, sae = as_store(store), as_sae(sae)
+    sae = as_sae(sae)
     # The sums need float64, as training does. On a Mac, only the model runs on the GPU.
     sae = placed(sae, training_device(sae.tied_bias.device if device is None else device))
-    column = fitting_column(sae, store, site, positions=True)
-    verify_before_use(store, [column.name])
-    held_out = _held_out(sae, store) if subset is None else None
+    if isinstance(store, torch.Tensor | np.ndarray):
+        column: Column | torch.Tensor = fitting_tensor(sae, store)
+        held_out = None
+    else:
+        store = as_store(store)
+        column = fitting_column(sae, store, site, positions=True)
+        site = column.name
+        verify_before_use(store, [site])
+        held_out = _held_out(sae, store) if subset is None else None
     chosen = held_out or as_rows(range(len(store)) if subset is None else subset, len(store))
     if not chosen:
         raise InputError("There are no rows to evaluate on. Choose a subset that has some.")
@@ -155,12 +162,18 @@ def evaluate(
     result = Evaluation(rows=count, held_out=bool(held_out), **figures._asdict())
     if warning := outlier_warning(result):
         warnings.warn(warning, HooklineWarning, stacklevel=2)
-    if not (loss_tokens and store.provenance.causal and "token" in store):
+    if not (
+        loss_tokens
+        and site
+        and isinstance(store, Store)
+        and store.provenance.causal
+        and "token" in store
+    ):
         return result
     try:
         with explain_out_of_memory("measuring the loss", "Skip it with --loss-tokens 0."):
             model = model_of(store, model, device)
-            losses = spliced_losses(model, sae, store, column.name, chosen, loss_tokens, mean)
+            losses = spliced_losses(model, sae, store, site, chosen, loss_tokens, mean)
     except InputError as error:
         warnings.warn(f"The model's loss was not measured. {error}", HooklineWarning, stacklevel=2)
         return result

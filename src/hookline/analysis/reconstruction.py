@@ -30,7 +30,7 @@ class Reconstruction(NamedTuple):
 
 @torch.no_grad()
 def measure_reconstruction(
-    sae: SparseAutoencoder, column: Column, indices: np.ndarray, batch_size: int | None
+    sae: SparseAutoencoder, column: Column | Tensor, indices: np.ndarray, batch_size: int | None
 ) -> tuple[Reconstruction, Tensor]:
     """The figures of the column's rows `indices`, and the mean of those rows.
 
@@ -43,7 +43,7 @@ def measure_reconstruction(
     def batches() -> Iterator[Tensor]:
         """(rows, inputs in a row, *shape). A row holds several if it is a whole sequence."""
         for start in range(0, len(indices), size):
-            rows = column.gather(indices[start : start + size])
+            rows = column[indices[start : start + size]]
             yield rows.to(device).double().reshape(len(rows), -1, *shape)
 
     norms = torch.cat([x.flatten(1).norm(dim=1) for x in batches()]).cpu().numpy()
@@ -74,9 +74,11 @@ def measure_reconstruction(
     counts = members.sum(1) * (middle.numel() // shape.numel())
     variance, typical_variance = (squares - totals.square().sum(1) / counts).tolist()
     error, typical_error = errors.tolist()
+    if not np.isfinite(norms).all():
+        raise InputError("The rows to evaluate on hold NaN or infinity. Leave those rows out.")
     if not variance > 0:
         raise InputError(
-            f"The {len(indices):,} row(s) of {column.name!r} to evaluate on do not vary, so FVU "
+            f"The {len(indices):,} row(s) to evaluate on do not vary, so FVU "
             "has no meaning. Collect more rows, or hold out more of them."
         )
     figures = Reconstruction(
@@ -90,7 +92,7 @@ def measure_reconstruction(
     return figures, (origin + (totals[0] / counts[0]).view(shape)).float()
 
 
-def _batch_size(sae: SparseAutoencoder, column: Column) -> int:
+def _batch_size(sae: SparseAutoencoder, column: Column | Tensor) -> int:
     """Only TopK bounds a code's slots. Under a threshold, one huge row can fire most latents."""
     config = sae.config
     slots = (config.architecture == "topk" and config.k) or config.n_learned_features

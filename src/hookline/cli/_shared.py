@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from hookline._console import is_first_rank, printable
+from hookline.errors import InputError
 
 StorePath = Annotated[Path, typer.Argument(metavar="STORE", help="A store's folder.")]
 SaePath = Annotated[str, typer.Argument(metavar="SAE", help="An SAE's folder or hub name.")]
@@ -36,6 +37,18 @@ Seed = Annotated[int, typer.Option(min=0, help="Seed of everything random.")]
 def suited_count(what: str) -> Any:
     """An option for a positive number whose default depends on the data."""
     return typer.Option(min=1, help=f"{what} [default: suited to the data]")
+
+
+def store_or_array(path: Path) -> Any:
+    """A `.npy` file's rows, mapped. Any other path is left for a store."""
+    if path.suffix != ".npy" or path.is_dir():
+        return path
+    import numpy as np
+
+    try:
+        return np.load(path, mmap_mode="r")
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"Cannot read {path} ({error}). Give a file from numpy.save.") from None
 
 
 def print_text(text: str = "") -> None:

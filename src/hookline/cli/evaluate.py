@@ -6,7 +6,16 @@ import typer
 
 import hookline as hl
 from hookline._console import is_first_rank
-from hookline.cli._shared import Device, Json, SaePath, SaeSite, StorePath, print_json, print_table
+from hookline.cli._shared import (
+    Device,
+    Json,
+    SaePath,
+    SaeSite,
+    StorePath,
+    print_json,
+    print_table,
+    store_or_array,
+)
 from hookline.defaults import EVALUATION_ROWS, LOSS_TOKENS
 
 if TYPE_CHECKING:
@@ -25,14 +34,14 @@ def evaluate(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Measure an SAE on held-out documents."""
+    """Measure an SAE on a store's held-out documents, or on the rows of a .npy file."""
     from hookline.parallel import choose_device
 
     if not is_first_rank():
         return
     result = hl.evaluate(
         sae,
-        store,
+        store_or_array(store),
         site,
         rows=rows,
         loss_tokens=loss_tokens,

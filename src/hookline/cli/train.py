@@ -1,8 +1,8 @@
 """`hookline train`."""
 
-import json
 import re
 from contextlib import suppress
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +10,7 @@ import typer
 
 import hookline as hl
 from hookline._console import is_first_rank
-from hookline.cli._shared import Device, Json, Seed, suited_count
+from hookline.cli._shared import Device, Json, Seed, store_or_array, suited_count
 from hookline.cli.trained import print_trained
 from hookline.errors import InputError
 
@@ -70,8 +70,7 @@ def train(
 
     Repeat --site, --architecture, --latents or --k to train every combination in one pass.
     """
-    is_array = len(store) == 1 and store[0].suffix == ".npy"
-    data = _array(store[0]) if is_array else store
+    data = store_or_array(store[0]) if len(store) == 1 else store
     axes: tuple[list[Any], ...] = (site or [], architecture or [], latents or [], k or [])
     options: dict[str, Any] = {
         "out": out,
@@ -106,33 +105,29 @@ def train(
         else:
             saes = {name: hl.train_sae(data, *plan, **options) for name, plan in plans.items()}
     if is_first_rank():
-        print_trained(saes, None if is_array else store[0], out, len(saes) > 1, as_json)
-
-
-def _array(path: Path) -> Any:
-    import numpy as np
-
-    try:
-        return np.load(path, mmap_mode="r")
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"Cannot read {path} ({error}). Give a file from numpy.save.") from None
+        print_trained(saes, store_or_array(store[0]), out, len(saes) > 1, as_json)
 
 
 def _subset(text: str) -> Any:
-    if found := re.fullmatch(r"(\d*):(\d+)", text):
-        return range(int(found[1] or 0), int(found[2]))
+    if found := re.fullmatch(r"(\d*):(\d*)", text):
+        start = int(found[1] or 0)
+        return range(start, int(found[2])) if found[2] else slice(start, None)
     if not text.endswith(".npy"):
         raise InputError(f"--subset is {text!r}. Give START:STOP, such as 0:50000, or a .npy file.")
-    return _array(Path(text))
+    return store_or_array(Path(text))
 
 
 def _field(text: str) -> tuple[str, Any]:
-    """Values are JSON, or else text. Commas make a list, as in betas=0.9,0.999."""
+    """Commas make a list, as in betas=0.9,0.999."""
     name, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"--tuning is {text!r}. Give NAME=VALUE, such as whiten=false.")
-    parsed: Any = value
-    with suppress(ValueError):
-        items = json.loads(f"[{value.strip('()[]').lower().replace('none', 'null')}]")
-        parsed = items[0] if len(items) == 1 else items
-    return name.replace("-", "_"), parsed
+    items = [_value(item.strip()) for item in value.strip("()[]").split(",")]
+    return name.replace("-", "_"), items[0] if len(items) == 1 else items
+
+
+def _value(text: str) -> Any:
+    """Numbers are as in Python, or fractions. `Tuning` reads "true" and "false" itself."""
+    with suppress(ValueError, ArithmeticError):
+        return float(Fraction(text) if "/" in text else text)
+    return None if text.lower() in ("none", "null") else text

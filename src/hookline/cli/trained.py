@@ -26,7 +26,7 @@ _COLUMNS = {
 
 def print_trained(
     saes: dict[str, "SparseAutoencoder"],
-    store: Path | None,
+    store: Any,
     out: Path,
     several: bool,
     as_json: bool,
@@ -34,10 +34,10 @@ def print_trained(
     """Evaluate SAEs that were just trained into `out`, and print a line for each."""
     from hookline.pages.frontier import PLOT, compare_saes, summary
 
-    if store is None:
-        say("An array has no held-out rows to evaluate on. For figures, run `hookline eval`.")
+    if not isinstance(store, Path):
+        say("Nothing of an array is held out, so these figures are for rows that were trained on.")
     try:
-        results = compare_saes(saes, store, out=out if several else None) if store else {}
+        results = compare_saes(saes, store, out=out if several else None)
     except InputError as error:
         results = {}
         warnings.warn(f"Trained, but not evaluated. {error}", HooklineWarning, stacklevel=1)

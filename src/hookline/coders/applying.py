@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from hookline._files import PathLike
+from hookline._tensors import as_tensor
 from hookline.coders.autoencoder import SparseAutoencoder
 from hookline.coders.formats.weights import not_finite
 from hookline.errors import HooklineWarning, InputError
@@ -63,6 +64,17 @@ def fitting_column(
     if not len(column):
         raise InputError(f"{store.path} has no rows yet. Finish collecting it.")
     return column
+
+
+def fitting_tensor(sae: SparseAutoencoder, given: object) -> torch.Tensor:
+    """A tensor or an array, each of whose rows holds one or more of the SAE's inputs."""
+    rows, takes = as_tensor(given, "rows"), tuple(sae.tied_bias.shape)
+    if rows.shape[1:][-len(takes) :] != takes or not rows.is_floating_point():
+        raise InputError(
+            f"These rows are {rows.dtype} of shape {tuple(rows.shape[1:])}, and this SAE takes "
+            f"floating point of shape {takes}. Give activations of the site that it was trained on."
+        )
+    return rows
 
 
 def check_fits(

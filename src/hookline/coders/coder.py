@@ -1,11 +1,13 @@
 """`Coder`: the one model behind every kind of dictionary. It takes and gives raw activations."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, normalize, pad
+from torch.utils.checkpoint import checkpoint
 
 from hookline._tensors import as_tensor
 from hookline.coders.architectures import Architecture, architecture_named
@@ -126,7 +128,7 @@ class Coder(nn.Module):
         return (self.decoder(latents.to(self.tied_bias)) + self.tied_bias).to(latents.device)
 
     def encode_sparse(self, x: Tensor, *, kernels: Kernels | None = None) -> Code:
-        """What `encode` gives in eval mode, without ever holding rows by latents.
+        """What `encode` gives in eval mode, computed a few rows at a time.
 
         The code has k slots for TopK, and otherwise as many as its busiest row needs. With
         `kernels`, a float32 TopK coder selects as training does: faster, and with no gradient.
@@ -139,11 +141,12 @@ class Coder(nn.Module):
             code = kernels.select(self._centred(rows).detach().contiguous(), weight, bias, k)
             tiles = [(code.values, code.indices)]
         else:
-            tiles = []
-            for tile in rows.split(max(1, _TILE_ELEMENTS // self.encoder.weight[..., 0].numel())):
-                latents = self._activate(tile, learning=False)
-                busiest = int(latents.count_nonzero(-1).max()) if len(tile) else 0
-                tiles.append(latents.topk(k if k and is_topk else max(1, busiest)))
+            parts = rows.split(max(1, _TILE_ELEMENTS // self.encoder.weight[..., 0].numel()))
+            encode: Any = self._largest
+            if len(parts) > 1 and torch.is_grad_enabled():
+                # Autograd would keep every tile. This computes each again in the backward pass.
+                encode = partial(checkpoint, encode, use_reentrant=False)
+            tiles = [encode(part) for part in parts]
         slots = max(values.shape[-1] for values, _ in tiles)
         values, indices = (
             torch.cat([pad(part, (0, slots - part.shape[-1])) for part in parts])
@@ -172,6 +175,12 @@ class Coder(nn.Module):
             parts.append(embedding_bag(places, table, mode="sum", per_sample_weights=factors))
         decoded = torch.stack(parts, 1).view(*values.shape[:-1], self.config.output_width)
         return (decoded + self.tied_bias).to(code.values.device)
+
+    def _largest(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        latents, slots = self._activate(rows, learning=False), self.config.k
+        if self.config.architecture != "topk":
+            slots = int(latents.count_nonzero(-1).max()) if len(rows) else 0
+        return latents.topk(slots or 1)
 
     def _centred(self, x: Tensor) -> Tensor:
         x = x.to(self.tied_bias)

@@ -112,7 +112,7 @@ def _stored_column(stores: list[Store], name: str, dtype: torch.dtype | None) ->
         if part.shape[1:] != first.shape[1:]:
             raise InputError(
                 f"Rows of {name!r} have the shapes {tuple(first.shape[1:])} and "
-                f"{tuple(part.shape[1:])} {where}. Give each store a Loader of its own."
+                f"{tuple(part.shape[1:])} {where}. Use each store on its own."
             )
         if output_dtype(part.dtype, dtype) != output_dtype(first.dtype, dtype):
             raise InputError(

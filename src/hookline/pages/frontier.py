@@ -12,7 +12,7 @@ from hookline.coders import SparseAutoencoder
 from hookline.coders.applying import as_sae
 from hookline.errors import InputError
 from hookline.pages.plots import line_plot
-from hookline.store import Store, as_store
+from hookline.store import Store
 
 PLOT, TABLE = "frontier.svg", "frontier.json"
 _FIGURES = ("fvu", "l0", "dead_fraction", "held_out")
@@ -31,7 +31,7 @@ def compare_saes(
     """
     if not isinstance(saes, Mapping):
         raise InputError('Give each SAE a name, as in {"small": sae, "large": "its/folder"}.')
-    store, loaded = as_store(store), {name: as_sae(sae) for name, sae in saes.items()}
+    loaded = {name: as_sae(sae) for name, sae in saes.items()}
     folder = None if out is None else as_path(out)
     if folder is not None:
         claim_folder(folder, "the comparison of SAEs", _may_stay)

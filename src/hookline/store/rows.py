@@ -40,8 +40,10 @@ class Rows:
         return self.starts[runs] + (positions - self._before[runs])
 
 
-def as_rows(chosen: Rows | Indices, length: int) -> Rows:
-    """The subset of `length` rows that a mask, indices or a range picks."""
+def as_rows(chosen: Rows | Indices | slice, length: int) -> Rows:
+    """The subset of `length` rows that a mask, indices, a range or a slice picks."""
+    if isinstance(chosen, slice):
+        chosen = range(length)[chosen]
     if isinstance(chosen, range) and chosen.step == 1 and chosen.start >= 0:
         chosen = Rows(np.array([chosen.start]), np.array([chosen.stop]))
     if isinstance(chosen, Rows):

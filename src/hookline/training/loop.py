@@ -48,9 +48,9 @@ def train(
         coders: dict[int, Coder] = {}
         groups: dict[object, dict[int, Record]] = defaultdict(dict)
         for number, (source, recipe, folder) in enumerate(jobs):
-            record = Record(recipe=recipe)
+            record = Record(recipe=recipe, kernels=(device.type, kernels.name))
             if folder is not None:
-                record = stack.enter_context(run_folder.owning(folder, recipe, comm))
+                record = stack.enter_context(run_folder.owning(folder, record, comm))
             if folder is not None and record.finished:
                 say(f"{folder} is already trained.")
                 coders[number] = load_finished(folder, recipe, device, comm)
@@ -59,7 +59,7 @@ def train(
         for records in groups.values():
             with ExitStack() as logs:
                 runs = [
-                    Run(jobs[number], record, options, device, kernels, comm, logs)
+                    Run(jobs[number], record, options, device, comm, logs)
                     for number, record in records.items()
                 ]
                 _feed(runs, jobs[next(iter(records))].source, device, room, comm)

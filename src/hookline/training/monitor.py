@@ -10,7 +10,7 @@ from hookline.errors import HooklineWarning, InputError
 from hookline.parallel import Communicator
 from hookline.training.metrics import Log
 from hookline.training.rows import Position
-from hookline.training.settings import Recipe
+from hookline.training.settings import Recipe, Tuning
 from hookline.training.step import Sums
 
 _MOST_LOGGED_STEPS = 1000
@@ -24,7 +24,7 @@ class Monitor:
     def __init__(self, recipe: Recipe, logs: list[Log], comm: Communicator) -> None:
         self._recipe, self._logs, self._comm = recipe, logs, comm
         self._unread: list[tuple[Position, int, Tensor]] = []
-        self._full_share = 0.0
+        self._full_share, self._may_warn = 0.0, comm.get_rank() == 0
 
     def add(self, position: Position, n_rows: int, sums: Tensor) -> None:
         """`sums` has a step's `Sums` for each component."""
@@ -36,6 +36,7 @@ class Monitor:
         with self._comm.agree():
             for (position, n_rows, _), total in zip(unread, totals, strict=True):
                 self._check_and_log(position, n_rows, dict(zip(Sums._fields, total, strict=True)))
+            self._warn_of_full_rows(position.step)
 
     def _check_and_log(self, position: Position, n_rows: int, sums: dict[str, float]) -> None:
         recipe, step = self._recipe, position.step
@@ -61,14 +62,16 @@ class Monitor:
             for log in self._logs:
                 log(figures)
 
-    def warn_of_full_rows(self) -> None:
-        config, slots = self._recipe.config, self._recipe.slots
-        is_capped = config.architecture != "topk" and slots < config.n_learned_features
-        if is_capped and self._full_share > 0.05 and self._comm.get_rank() == 0:
+    def _warn_of_full_rows(self, step: int) -> None:
+        """Once, and not in the first fifth of the run, while the sparsity is still settling."""
+        recipe, config = self._recipe, self._recipe.config
+        is_capped = config.architecture != "topk" and recipe.slots < config.n_learned_features
+        if is_capped and self._may_warn and self._full_share > 0.05 and 5 * step >= recipe.steps:
+            self._may_warn = False
             warnings.warn(
-                f"{self._full_share:.0%} of the last rows filled all {slots} slots of a step, so "
-                "more latents may fire on a row than were trained on it. Raise slots in the "
-                "tuning, or train a sparser SAE.",
+                f"At step {step:,}, {self._full_share:.0%} of the rows filled all {recipe.slots} "
+                "slots of a step. The other latents that fire on them get neither a gradient nor "
+                "a penalty. Train with a larger Tuning(slots=...) (--tuning slots=...).",
                 HooklineWarning,
                 stacklevel=2,
             )
@@ -77,5 +80,6 @@ class Monitor:
 def diverged(recipe: Recipe, evidence: str) -> InputError:
     return InputError(
         f"Training on {recipe.site!r} diverged: {evidence}. Train again, in a new folder, with a "
-        f"learning rate below {recipe.learning_rate:g}."
+        f"learning rate below {recipe.learning_rate:g}"
+        + ("." if recipe.tuning == Tuning() else ", or with a tuning nearer the default.")
     )

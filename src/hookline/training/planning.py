@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from hookline._arguments import as_list, check_choice, optional_whole_number, whole_number
-from hookline.coders import CoderConfig, SparseAutoencoder, SparseAutoencoderConfig
+from hookline.coders import CoderConfig, Provenance, SparseAutoencoder, SparseAutoencoderConfig
 from hookline.coders.applying import as_sae, check_fits
 from hookline.coders.architectures import architecture_named
 from hookline.errors import InputError
@@ -71,6 +71,15 @@ class Options:
         if site is None and stores and self.start_from is not None:
             site = next((s for s in stores[0].sites if s == self.start_from.provenance.site), None)
         choices = {name: getattr(self, name) for name in ("subset", "holdout", "seed", "memory")}
+        origin = Provenance() if self.start_from is None else self.start_from.provenance
+        # Any other split would hold out rows that the SAE has been trained on already.
+        if self.holdout and any(origin.trained_on(store.fingerprint) for store in stores):
+            choices |= {"holdout": origin.holdout or 0, "seed": origin.seed or 0}
+            if self.holdout not in (Options.holdout, origin.holdout):
+                raise InputError(
+                    f"The SAE to start from was trained on these rows with holdout "
+                    f"{origin.holdout}, and has seen all the others. Leave holdout out."
+                )
         return LoaderRows(stores or data, site, writes, **choices)
 
 
@@ -168,7 +177,19 @@ def make_recipe(source: RowSource, config: CoderConfig, options: Options) -> Rec
     tuning, available = options.tuning or Tuning(), len(source)
     identity = source.identity()
     _check_config(config, tuning)
-    _check_shapes(source, config, identity["provenance"].site or "rows")
+    origin, sae = identity["provenance"], options.start_from
+    if sae is not None:
+        check_fits(sae, max(source.shapes[0][-1:], default=1), origin.model, origin.site)
+        identity["start_from"] = f"{digest(sae.state_dict()):016x}"
+        # Rows that name no model, such as a tensor's, leave the SAE with its own.
+        if origin.model is None:
+            kept = sae.provenance.model_dump(include={"model", "revision"})
+            identity["provenance"] = origin.model_copy(
+                update=kept | {"site": origin.site or sae.provenance.site}
+            )
+    if origin.seed != options.seed:
+        identity["own_seed"] = options.seed
+    _check_shapes(source, config, origin.site or "rows")
     if available < 2:
         raise InputError(
             f"There are {available} row(s) to train on, of {source.total:,}. Give more, or hold "
@@ -183,10 +204,7 @@ def make_recipe(source: RowSource, config: CoderConfig, options: Options) -> Rec
     steps = count_steps(rows, available, batch_size)
     # Higher for narrow inputs, whose weights are larger, and lower for long runs.
     rate = 4e-3 * (768 / max(config.n_input_features, 48)) ** 0.5 * min(1, (500 / steps) ** 0.5)
-    if (sae := options.start_from) is not None:
-        origin, rate = identity["provenance"], rate / 10
-        check_fits(sae, config.n_input_features, origin.model, origin.site)
-        identity["start_from"] = f"{digest(sae.state_dict()):016x}"
+    rate /= 1 if sae is None else 10
     identity["order"] = tuning.order or identity["order"]
     return Recipe(
         config=config,  # type: ignore[arg-type]
@@ -221,12 +239,12 @@ def _check_shapes(source: RowSource, config: CoderConfig, site: str) -> None:
     for found, expected in zip(source.shapes, ((*components, w) for w in widths), strict=True):
         if found == expected:
             continue
-        remedy = 'Give one vector per row (collect with rows="tokens" or a pooling, or reshape)'
+        remedy = 'Give one vector per row (x.flatten(0, -2), or collect with rows="tokens")'
         if len(found) == 1:
             remedy = f"Give it n_input_features={found[0]} and no n_components"
         elif len(found) == 2:
             remedy += (
-                f", or give n_components={found[0]} and n_input_features={found[1]} to train an "
+                f", or give a config with n_components={found[0]} and n_input_features={found[1]} to train an "
                 "autoencoder for each index of the first axis"
             )
         raise InputError(

@@ -16,7 +16,7 @@ _SMALL_CODER_BYTES = 256 << 20
 
 
 def memory_needed(recipe: Recipe, ranks: int) -> tuple[int, int]:
-    """Bytes on one rank: those that a run holds throughout, and the most that a step adds."""
+    """Bytes on one rank: those that a run holds throughout, and the most added at one time."""
     config, n_in, n_out = recipe.config, recipe.config.n_input_features, recipe.config.output_width
     latents = -(-config.n_learned_features // ranks)
     # Two float32 matrices, each with Adam's two moments.
@@ -26,7 +26,10 @@ def memory_needed(recipe: Recipe, ranks: int) -> tuple[int, int]:
     slots = (recipe.slots + recipe.auxiliary_k) * 48 * (1 + terms)
     batch = recipe.batch_size * (slots + 32 * n_in + 8 * terms * n_out)
     tiles = 12 * min(latents * max(recipe.batch_size, n_in, n_out), 1 << 25)
-    return held, 4 * latents * max(n_in, n_out) + batch + tiles
+    # The start holds a sample of the rows, copies of a part of it, and their covariance.
+    width = max(n_in, n_out)
+    start = 28 * recipe.tuning.sample_rows * width + 40 * n_in**2
+    return held, 4 * latents * width + max(batch, start) + tiles
 
 
 def _whole_bytes(recipe: Recipe) -> int:

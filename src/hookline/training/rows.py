@@ -114,6 +114,10 @@ class LoaderRows:
         seed: int = 0,
         memory: str | None = None,
     ) -> None:
+        if not isinstance(site, str | None):
+            raise InputError(
+                f"site is a {type(site).__name__}. Give a name, and a config as config=."
+            )
         self._stores = stores = stores_in(data)
         self._site, self._writes = stores[0].choose_site(site) if stores else site, writes
         self._columns = [self._site or "rows", writes or self._site or "rows"]

@@ -1,7 +1,7 @@
 """One coder's training: its start or its checkpoint, its steps, and its end."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,8 @@ from hookline._arguments import as_list
 from hookline._console import say
 from hookline.coders import Coder
 from hookline.coders.formats.weights import not_finite
-from hookline.kernels import Kernels
+from hookline.errors import InputError
+from hookline.kernels import kernels_for
 from hookline.parallel import Communicator
 from hookline.training import export, run_folder
 from hookline.training.checkpoints import Checkpoints
@@ -47,7 +48,6 @@ class Run:
         record: Record,
         options: Options,
         device: torch.device,
-        kernels: Kernels,
         comm: Communicator,
         stack: ExitStack,
     ) -> None:
@@ -59,6 +59,11 @@ class Run:
             f"{recipe.batch_size:,}."
         )
         self._record, self._folder, self._device, self._comm = record, folder, device, comm
+        kernels = kernels_for(device, options.kernels)
+        if options.kernels == "auto" and record.kernels and record.kernels[0] == device.type:
+            # Another back end would round differently. One that is gone now is no reason to stop.
+            with suppress(InputError):
+                kernels = kernels_for(device, record.kernels[1])
         self.states = [State.blank(recipe, device, comm) for _ in range(config.n_components or 1)]
         self.steps = [Step(recipe, state, kernels, comm) for state in self.states]
         self._checkpoints = None if folder is None else Checkpoints(folder, record, comm)
@@ -120,7 +125,6 @@ class Run:
 
     def finish(self) -> Coder:
         recipe, config, comm = self.recipe, self.recipe.config, self._comm
-        self._monitor.warn_of_full_rows()
         shares = export.fold(self.states, config)
         self.states, self.steps = [], []
         with comm.agree():

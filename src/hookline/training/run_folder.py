@@ -27,6 +27,8 @@ class Record(pydantic.BaseModel, frozen=True, extra="forbid"):
     recipe: Recipe
     recipe_checksum: str | None = None
     """What checkpoints know the run by. It is stored, so that new fields cannot change it."""
+    kernels: tuple[str, str] | None = None
+    """The kind of device and the back end that the run began on."""
     finished: bool = False
 
     def checksum_of_recipe(self) -> str:
@@ -35,22 +37,22 @@ class Record(pydantic.BaseModel, frozen=True, extra="forbid"):
 
 
 @contextmanager
-def owning(folder: Path, recipe: Recipe, comm: Communicator) -> Iterator[Record]:
-    """Be the only trainer in `folder`, and yield the record of its run. Collective."""
+def owning(folder: Path, new: Record, comm: Communicator) -> Iterator[Record]:
+    """Be the only trainer in `folder`, and yield its run's record, or else `new`. Collective."""
     with ExitStack() as lock:
         with comm.agree():
-            record = _take(folder, recipe, lock) if comm.get_rank() == 0 else None
+            record = _take(folder, new, lock) if comm.get_rank() == 0 else None
         yield comm.broadcast_object(record)  # type: ignore[misc]
 
 
-def _take(folder: Path, recipe: Recipe, lock: ExitStack) -> Record:
+def _take(folder: Path, new: Record, lock: ExitStack) -> Record:
     # A finished run needs no lock, so its folder may be read-only.
-    if (record := _begun(folder, recipe)) and record.finished:
+    if (record := _begun(folder, new.recipe)) and record.finished:
         return record
     claim_folder(folder, "a training run", record=RUN_RECORD)
     lock.enter_context(locked(folder))
-    if not (record := _begun(folder, recipe)):
-        record = Record(recipe=recipe, recipe_checksum=Record(recipe=recipe).checksum_of_recipe())
+    if not (record := _begun(folder, new.recipe)):
+        record = new.model_copy(update={"recipe_checksum": new.checksum_of_recipe()})
         write_sealed(folder / RUN_RECORD, record)
     return record
 
@@ -59,7 +61,7 @@ def _begun(folder: Path, recipe: Recipe) -> Record | None:
     """The record of a run that has left weights here, which must be a run of `recipe`."""
     if not (folder / RUN_RECORD).exists():
         return None
-    remedy = _REMEDY.format(folder=folder)
+    remedy = "If it is a run's, restore it from a copy. Otherwise choose a new folder."
     record = read_sealed(folder / RUN_RECORD, Record, version=VERSION, remedy=remedy)
     if not (
         record.finished or committed(folder / CHECKPOINTS) or (folder / native.WEIGHTS).exists()

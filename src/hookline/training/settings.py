@@ -5,11 +5,13 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from hookline._sealed import summarise
-from hookline.coders.config import Count, Provenance, SparseAutoencoderConfig, TranscoderConfig
+from hookline.coders.config import Provenance, SparseAutoencoderConfig, TranscoderConfig
 from hookline.errors import InputError
 
-Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
-NotNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, pydantic.Field(gt=0, le=1e30)]
+NotNegative = Annotated[float, pydantic.Field(ge=0, le=1e30)]
+# Unlike a config's counts, these may be written as 1e7.
+Count = Annotated[int, pydantic.Field(gt=0, lt=2**62)]
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
 Order = Literal["exact", "blocked"]
@@ -112,7 +114,7 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
     stored_dtype: str
     rows: Count
     batch_size: Count
-    learning_rate: Positive
+    learning_rate: pydantic.PositiveFloat
     steps: Count
     # Version 1 of a run's folder has none of the fields below, and is read with these values.
     tuning: Tuning = Tuning(betas=(0.7, 0.999), warm_up=0.02, decay=0.5, outlier_factor=None)
@@ -121,6 +123,8 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
     order: Order | None = None
     rows_checksum: str | None = None
     subset_checksum: str | None = None
+    own_seed: int | None = None
+    """The run's seed, if its held-out rows are those of another: see `provenance`."""
     start_from: str | None = None
     """A checksum of the weights that are fine-tuned."""
 
@@ -129,13 +133,8 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
         return self.provenance.site or "rows"
 
     @property
-    def columns(self) -> tuple[str, str]:
-        """The inputs' and the targets'."""
-        return self.site, self.writes or self.site
-
-    @property
     def seed(self) -> int:
-        return self.provenance.seed or 0
+        return (self.provenance.seed or 0) if self.own_seed is None else self.own_seed
 
     @property
     def k(self) -> int:
@@ -148,7 +147,7 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
         config, k = self.config, self.k
         if config.architecture == "topk":
             return k
-        enough = 3 * k + 16 if config.l1_coefficient is None else max(config.output_width, 64)
+        enough = 3 * k + 16 if config.l1_coefficient is None else max(config.output_width, 1024)
         return min(self.tuning.slots or enough, config.n_learned_features)
 
     @property

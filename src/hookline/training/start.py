@@ -38,12 +38,13 @@ def start(step: Step, sample: Pair, trained: dict[str, Tensor] | None) -> None:
     pre, largest = among_ranks(step.kernels.select(inputs, state.encoder.value, bias, slots), comm)
     cutoff = batch_cutoff(largest, step.recipe.k).clamp(min=0.1 * largest.amax(1).median())
     if trained is None:
-        gain = _best_gain(
-            step, pre.with_values(pre.values * (pre.values >= cutoff)), targets, weights
-        )
+        code = pre.with_values(pre.values * (pre.values >= cutoff))
+        gain = _best_gain(step, code, targets, weights)
         state.encoder.value.mul_(gain)
         step.sparsity.start(max(gain * float(cutoff), 1e-3))
     elif isinstance(step.sparsity, Relu):
+        if step.recipe.config.architecture == "relu":
+            cutoff = cutoff.maximum(_shrinkage(step, pre, targets, weights))
         step.sparsity.start_penalty(max(float(cutoff), 1e-3))
 
 
@@ -73,6 +74,11 @@ def fit_units(rows: Tensor, column: str, tuning: Tuning) -> Units:
     mean = rows[:1024].sort(0).values[min(len(rows), 1024) // 2]
     for _ in range(3):
         norms = (rows - mean).norm(dim=1).double()
+        if not 1e-15 < norms.max() < 1e18:
+            raise InputError(
+                f"The rows of {column!r} are too large or too small for float32 to square. "
+                "Multiply them by a constant first."
+            )
         # Where most rows are nearly equal, the others are the data and not outliers.
         median, high = norms[norms > 0].quantile(norms.new_tensor([0.5, 0.9]))
         limit = high.maximum((tuning.outlier_factor or torch.inf) * median)
@@ -132,11 +138,9 @@ def _draw_directions(step: Step, sample: Pair) -> None:
                 nearest = step.kernels.select(inputs, earlier, earlier.new_zeros(len(earlier)), 1)
                 likeness = nearest.values[:, 0]
             distance = (1 - step.comm.all_reduce(likeness, "max").cpu().double()).clamp(min=1e-3)
+            chances = (distance / distance.max()).pow(tuning.start_pickiness).clamp(min=1e-300)
             # Sorted, since rounding changes the order of the draws far more often than their set.
-            chosen = (distance**tuning.start_pickiness).multinomial(
-                len(latents), generator=generator
-            )
-            chosen = chosen.sort().values
+            chosen = chances.multinomial(len(latents), generator=generator).sort().values
         mine = (latents >= state.share.start) & (latents < state.share.stop)
         reads = noisy(inputs[chosen])
         writes = reads if recipe.writes is None else noisy(targets[chosen])
@@ -150,6 +154,17 @@ def _best_gain(step: Step, code: Code, targets: Tensor, weights: Tensor) -> floa
     weighted = decoded * weights[:, None]
     gain = (weighted * targets).sum() / (weighted * decoded).sum()
     return float(gain.nan_to_num(1).clamp(min=1e-3))
+
+
+def _shrinkage(step: Step, code: Code, targets: Tensor, weights: Tensor) -> Tensor:
+    """How far the error pulls an active latent up. A trained SAE's L1 penalty balanced that."""
+    decoder, comm = step.state.decoder.value, step.comm
+    decoded = comm.all_reduce(step.kernels.decode(code, decoder)) + step.state.decoder_bias.value
+    pulls = step.kernels.slopes(code, (targets - decoded) * weights[:, None], decoder)
+    pull, count = comm.all_reduce(
+        torch.stack([pulls.sum(), (code.values > 0).sum(1).float() @ weights])
+    )
+    return pull / count.clamp(min=1)
 
 
 def _adopt(step: Step, trained: dict[str, Tensor]) -> None:
