@@ -21,8 +21,10 @@ PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 NAMES = [
     "training_step",
     "training_memory",
+    "true_features",
     "quality",
     "quality_elsewhere",
+    "baselines",
     "collection",
     "samples",
     "feeding",

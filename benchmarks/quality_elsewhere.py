@@ -2,9 +2,13 @@
 
 As above, on 256,000 rows of pythia-70m (512 to 2,048 latents), 128,000 patches of dinov2-small (384
 to 1,536), and distilgpt2 at four times the width (12,288). Of sparsify with Adam and of SAELens,
-the best of their three learning rates is shown. Nothing is timed, so their runs, which take most
-of an hour, are kept in `.bench/` for each version of the library. The images are 500 random crops
-of scikit-learn's two sample photographs, so held-out crops overlap those trained on.
+the best of their three learning rates is shown. Nothing is timed, so their runs, which take most of
+an hour, are kept in `.bench/` for each version of the library. The images are 500 random crops of
+scikit-learn's two sample photographs, so held-out crops overlap those trained on.
+
+A few huge rows hold much of pythia's variance and flatter its FVU, so it is also measured on the
+typical rows alone: those under five times the median norm, from their own mean. For that figure,
+each peer's rate is the one that does best on it.
 """
 
 import json
@@ -43,22 +47,27 @@ def tasks() -> dict[str, Task]:
 
 def kept_run(task: Task, peer: str, rate: float) -> Result:
     library = f"{PEERS[peer]}-{version(PEERS[peer])}"
-    path = CACHE / "peers" / f"{task.store.path.name}-{task.latents}-{library}-{rate:g}.json"
+    path = CACHE / "peer-runs" / f"{task.store.path.name}-{task.latents}-{library}-{rate:g}.json"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        path.write_text(json.dumps(task.peer(peer, rate)))
-    return Result(*json.loads(path.read_text()))
+        path.write_text(json.dumps(task.peer(peer, rate)._asdict()))
+    return Result(**json.loads(path.read_text()))
 
 
 def run() -> list[Figure]:
     figures = []
     for name, task in tasks().items():
-        best = {
-            peer: min((kept_run(task, peer, rate), rate) for rate in SWEEP[peer][-1])
-            for peer in PEERS
+        runs = {
+            peer: [(kept_run(task, peer, rate), rate) for rate in SWEEP[peer][-1]] for peer in PEERS
         }
+        best, ours = {peer: min(results) for peer, results in runs.items()}, task.hookline()
         for peer, (result, rate) in best.items():
             figures += result.figures(f"{name}, {peer}, {rate:g}")
         to_beat = min(result.fvu for result, _ in best.values())
-        figures += task.hookline().figures(f"{name}, Hookline", to_beat)
+        figures += ours.figures(f"{name}, Hookline", to_beat)
+        if name == "pythia-70m":
+            typical = {peer: min(r.fvu_typical for r, _ in runs[peer]) for peer in PEERS}
+            label = f"{name}, {{}}: FVU of typical rows".format
+            figures += [Figure(label(peer), fvu) for peer, fvu in typical.items()]
+            figures += [Figure(label("Hookline"), ours.fvu_typical, at_most=min(typical.values()))]
     return figures
