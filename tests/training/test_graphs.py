@@ -6,7 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import hookline as hl
-from hookline.training.graphs import Graphs
+from hookline.parallel import Communicator
+from hookline.training.graphs import Graphs, replays_on
 from hookline.training.rows import Pair
 from tests.training import planted
 from tests.training.test_step import CASES, ROWS, some_rows
@@ -52,6 +53,13 @@ def test_every_step_does_the_same_operations_on_the_same_memory(case):
     assert all(later == seen[0] for later in seen[1:])
     # This is how a tensor made from Python's numbers shows. A graph cannot copy one to the GPU.
     assert torch.ops.aten.lift_fresh.default not in dict(seen[0][0])
+
+
+def test_graphs_can_be_switched_off(monkeypatch):
+    monkeypatch.delenv("HOOKLINE_CUDA_GRAPHS", raising=False)
+    assert replays_on(torch.device("cuda"), Communicator.alone())
+    monkeypatch.setenv("HOOKLINE_CUDA_GRAPHS", "0")
+    assert not replays_on(torch.device("cuda"), Communicator.alone())
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Replaying steps as CUDA graphs, since a GPU finishes a step faster than Python can launch it."""
 
+import os
 from functools import cache
 from typing import NamedTuple
 
@@ -20,7 +21,8 @@ class _Captured(NamedTuple):
 
 
 def replays_on(device: torch.device, comm: Communicator) -> bool:
-    return device.type == "cuda" and comm.get_size() == 1
+    is_wanted = os.environ.get("HOOKLINE_CUDA_GRAPHS") != "0"
+    return device.type == "cuda" and comm.get_size() == 1 and is_wanted
 
 
 class Graphs:
@@ -54,9 +56,14 @@ class Graphs:
         torch.cuda.current_stream().wait_stream(stream)
 
         pool = next((other.graph.pool() for other in self._captured.values()), None)
-        # "thread_local" lets the caller's other threads go on using the GPU.
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            self._captured[step] = _Captured(graph, own, torch.stack(step(own, [len(inputs)])))
+        try:
+            # "thread_local" lets the caller's other threads go on using the GPU.
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                sums = torch.stack(step(own, [len(inputs)]))
+        except RuntimeError as error:
+            error.add_note("To train without CUDA graphs, set HOOKLINE_CUDA_GRAPHS=0.")
+            raise
+        self._captured[step] = _Captured(graph, own, sums)
         return first_sums
 
 
