@@ -244,8 +244,9 @@ def _check_shapes(source: RowSource, config: CoderConfig, site: str) -> None:
             remedy = f"Give it n_input_features={found[0]} and no n_components"
         elif len(found) == 2:
             remedy += (
-                f", or give a config with n_components={found[0]} and n_input_features={found[1]} to train an "
-                "autoencoder for each index of the first axis"
+                f", or give a config with n_components={found[0]} and "
+                f"n_input_features={found[1]} to train an autoencoder for each index of the "
+                "first axis"
             )
         raise InputError(
             f"The rows of {site!r} have shape {found}, and the SAE takes {expected}. {remedy}."
