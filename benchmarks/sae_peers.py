@@ -1,5 +1,6 @@
 """sparsify's and SAELens's TopK autoencoders, each stepped as its own trainer steps it."""
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,6 +21,9 @@ def sparsify(
 
     `optimizer` is "signum", its default, or "adam" with its linear decay and no warm-up.
     """
+    if first_batch.is_cpu:
+        # It would use Triton wherever that is installed, as it is here for the kernels' tests.
+        os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
     from schedulefree import ScheduleFreeWrapper
     from sparsify import SparseCoder, SparseCoderConfig
     from sparsify.sign_sgd import SignSGD
