@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from hookline.data import decoding
 from hookline.data.documents import read_documents
-from hookline.data.records import RECORD_LIMIT, Columns
+from hookline.data.records import RECORD_LIMIT, Reading
 from hookline.errors import HooklineWarning, InputError, MissingExtraError
 
 RECORDS = [("Café, s\u2019il; vous", "a"), ('She said "no"\nand left', "b"), ("plain", "a")]
@@ -31,7 +31,7 @@ def table(delimiter=",", header=("id", "text", "label"), rows=None, **dialect):
 
 
 def read(*places, text=None, label=None):
-    documents = read_documents([str(place) for place in places], Columns(text, label))
+    documents = read_documents([str(place) for place in places], Reading(text, label))
     return [("".join(document.chunks), document.label) for document in documents]
 
 
@@ -211,7 +211,7 @@ def test_large_files_stream(tmp_path):
         ("a.csv", "text\n" + f"{text}\n" * 1000),
         ("a.txt", text * 1000),
     ]:
-        documents = read_documents([str(save(tmp_path, name, content))], Columns())
+        documents = read_documents([str(save(tmp_path, name, content))], Reading())
         tracemalloc.start()
         size = sum(len(chunk) for document in documents for chunk in document.chunks)
         _, peak = tracemalloc.get_traced_memory()

@@ -1,15 +1,13 @@
 """`open_data`: from the files or data sets that the user names to batches for a model."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from hookline._arguments import optional_whole_number
 from hookline._files import PathLike
 from hookline.data import prose
-from hookline.data.documents import is_hub_name, read_documents
-from hookline.data.files import absolute
-from hookline.data.records import Columns
+from hookline.data.documents import describe, places_of, read_documents
+from hookline.data.records import Reading
 from hookline.data.source import Source
 from hookline.data.text import TextSource, choose_framing
 from hookline.errors import InputError
@@ -51,15 +49,15 @@ def open_data(
         "keep_special": keep_special,
         "whole_documents": whole_documents,
     }
-    places = _places(data)
-    description = ", ".join(p if is_hub_name(p) else str(absolute(p)) for p in places)
-    columns = Columns(text_column, label_column)
+    places = None if data is None else places_of(data)
+    description = prose.DESCRIPTION if data is None else describe(data)
+    reading = Reading(text_column, label_column)
     if model.kind == "audio":
         raise InputError(
             f"{model.name} takes audio, and Hookline prepares only text and images. "
             "Pass the model and your own batches to hookline.collect."
         )
-    if columns != Columns() and (model.kind == "images" or not places):
+    if reading != Reading() and (model.kind == "images" or data is None):
         what = (
             "Images are labelled by their subfolders, and have"
             if places
@@ -86,17 +84,5 @@ def open_data(
         "text_column": text_column,
         "label_column": label_column,
     }
-    documents = read_documents(places, columns) if places else prose.python_prose()
-    return TextSource(model, documents, framing, description or prose.DESCRIPTION, options)
-
-
-def _places(data: Any) -> list[str]:
-    if data is None:
-        return []
-    places = list(data) if isinstance(data, list | tuple) else [data]
-    if not places or not all(isinstance(place, str | os.PathLike) for place in places):
-        raise InputError(
-            f"data must be a path, a glob, a hub name or a list of them, not {data!r:.60}. "
-            "For batches that you have made yourself, use hookline.collect."
-        )
-    return [os.fspath(place) for place in places]
+    documents = prose.python_prose() if data is None else read_documents(data, reading)
+    return TextSource(model, documents, framing, description, options)

@@ -1,16 +1,18 @@
 """Reading documents from files, folders, globs and hub data sets, by the file's extension."""
 
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from hookline.data.arrow import read_hub, read_parquet
 from hookline.data.decoding import read_chunks
 from hookline.data.files import absolute, find_files
 from hookline.data.json_records import read_json
-from hookline.data.records import Columns, Document, Record
+from hookline.data.records import Columns, Document, Reading, Record
 from hookline.data.tables import read_table
 from hookline.errors import InputError
 
@@ -27,8 +29,26 @@ _COMPRESSED = {".gz", ".bz2", ".xz"}
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(:[^:/]*){0,2}")
 
 
-def read_documents(places: list[str], columns: Columns) -> Iterator[Document]:
-    """The documents of all `places`. Files are found now, but read only as the caller iterates."""
+def places_of(data: Any) -> list[str] | None:
+    """The paths, globs and hub names that `data` gives, or None if it is data in memory."""
+    places = list(data) if isinstance(data, list | tuple) else [data]
+    if not places or not all(isinstance(place, str | os.PathLike) for place in places):
+        raise InputError(
+            f"data must be a path, a glob, a hub name or a list of them, not {data!r:.60}. "
+            "For batches that you have made yourself, use hookline.collect."
+        )
+    return [os.fspath(place) for place in places]
+
+
+def describe(data: Any) -> str:
+    """What a store records as its data."""
+    return ", ".join(p if is_hub_name(p) else str(absolute(p)) for p in places_of(data) or [])
+
+
+def read_documents(data: Any, reading: Reading) -> Generator[Document, None, None]:
+    """The documents of `data`. Files are found now, but read only as the caller iterates."""
+    places = places_of(data) or []
+    columns = Columns(reading.text_column, reading.label_column)
     parts: list[Path | str] = []
     for on_hub, members in groupby(places, key=is_hub_name):
         run = list(members)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from hookline._console import first_few, say
 from hookline.errors import InputError
 
@@ -20,9 +22,24 @@ Record = tuple[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class Document:
+    """A text, a conversation or token ids: exactly one of `chunks`, `messages` and `ids`."""
+
     where: str
-    chunks: Iterable[str]  # Its text, read only when it is needed, and only once.
+    chunks: Iterable[str] = ()  # Its text, read only when it is needed, and only once.
     label: str | None = None
+    messages: list[dict[str, Any]] | None = None  # Each has a "role" and a "content", both strings.
+    ids: Iterable[np.ndarray] | None = None  # One-dimensional integer pieces, read only once.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The user's choices of how data is read, and the size of the model's vocabulary."""
+
+    text_column: str | None = None
+    label_column: str | None = None
+    encoding: str | None = None
+    token_dtype: str | None = None
+    vocabulary: int | None = None
 
 
 def too_large(where: str) -> InputError:
