@@ -115,6 +115,13 @@ def dinov2(folder, *, width=WIDTH, layers=2, registers=0, seed=0):
     return save_model(folder, model_class, config, image_processor(), seed=seed)
 
 
+def whisper_processor():
+    """Takes clips of one second, which become 50 positions."""
+    import transformers
+
+    return transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1)
+
+
 def records(count=60, *, seed=0):
     """Documents of 3 to 60 words, each with the `label` of the topic that its words are from."""
     generator = random.Random(seed)
@@ -145,4 +152,18 @@ def images(folder, count=12, *, seed=0):
         path = Path(folder) / label / f"{number:03}.png"
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray((noise + COLOURS[label]).astype(np.uint8)).save(path)
+    return Path(folder)
+
+
+def recordings(folder, seconds=(0.3, 0.75, 0.5), rate=16_000):
+    """WAV files of noisy tones, in the subfolders `high` and `low`."""
+    import soundfile
+
+    generator = np.random.default_rng(0)
+    for number, length in enumerate(seconds):
+        label, pitch = [("high", 880), ("low", 220)][number % 2]
+        times = np.arange(round(length * rate)) / rate
+        sound = 0.5 * np.sin(2 * np.pi * pitch * times) + generator.normal(0, 0.02, len(times))
+        (Path(folder) / label).mkdir(parents=True, exist_ok=True)
+        soundfile.write(Path(folder) / label / f"{number}.wav", sound, rate)
     return Path(folder)

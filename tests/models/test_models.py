@@ -78,11 +78,6 @@ def test_other_families(tmp_path):
     roberta = load_model(build(tmp_path / "a", "RobertaForMaskedLM", max_position_embeddings=34))
     assert (roberta.causal, inputs.max_context(roberta)) == (False, 32)
     assert open_data(roberta, tokens=50).options["context"] == 32
-    t5 = load_model(
-        build(tmp_path / "b", "T5ForConditionalGeneration", num_decoder_layers=4, d_ff=8)
-    )
-    assert t5.default_site() == "encoder.block.1"
-    assert inputs.run(t5, inputs.example(t5)).encoder_last_hidden_state.shape == (1, 16, 16)
     headless = load_model(build(tmp_path / "c", "LlamaModel"))
     assert (headless.causal, headless.default_site()) == (False, "layers.1")
     with pytest.raises(InputError, match="only 50 embeddings"):
@@ -90,19 +85,47 @@ def test_other_families(tmp_path):
 
 
 def test_unusable_models(tmp_path):
-    config = transformers.CLIPConfig(text_config=SMALL, vision_config=SMALL)
-    config.save_pretrained(tmp_path / "clip")
-    with pytest.raises(InputError, match="text and images together"):
-        load_model(tmp_path / "clip")
     with pytest.raises(InputError, match="no such folder"):
         load_model(tmp_path / "absent")
     with pytest.raises(InputError, match=r"no config\.json"):
         load_model(tmp_path)
-    (tmp_path / "custom.py").write_text("raise SystemExit('remote code ran')")
-    config = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(InputError, match="never runs"):
-        load_model(tmp_path)
+    with pytest.raises(InputError, match=r"torch\.nn\.Module, not a dict"):
+        load_model({})
+
+
+CUSTOM = """
+import pathlib
+import transformers
+
+pathlib.Path({marker!r}).touch()
+
+class Config(transformers.LlamaConfig):
+    model_type = "custom"
+
+class Writer(transformers.LlamaForCausalLM):
+    config_class = Config
+"""
+
+
+def test_a_repositorys_code_runs_only_when_it_is_trusted(tmp_path, cli, monkeypatch):
+    folder, marker = build(tmp_path / "model", "LlamaForCausalLM"), tmp_path / "ran"
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "c"))
+    monkeypatch.syspath_prepend(tmp_path / "c")
+    (folder / "custom.py").write_text(CUSTOM.format(marker=str(marker)))
+    classes = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Writer"}
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "custom", "auto_map": classes, "architectures": ["Writer"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "add --trust-remote-code" in " ".join(cli("sites", folder).err.split())
+    with pytest.raises(InputError, match="Give True or False"):
+        load_model(folder, trust_remote_code="no")
+    assert not marker.exists()
+
+    assert "model.layers.1" in cli("sites", folder, "--trust-remote-code").out
+    model = load_model(folder, trust_remote_code=True)
+    assert (type(model.module).__name__, model.causal, marker.exists()) == ("Writer", True, True)
+    store = hl.open_store(hl.collect_from(model, tokens=50, out=tmp_path / "store"))
+    assert "trust" not in str(store.provenance.options)
 
 
 def test_damaged_and_changed_folders(gpt2, tmp_path):
@@ -111,7 +134,7 @@ def test_damaged_and_changed_folders(gpt2, tmp_path):
     for file in [*folder.glob("tokenizer*"), *folder.glob("vocab*"), *folder.glob("merges*")]:
         file.unlink()
     with pytest.raises(InputError, match="tokenizer"):
-        open_data(load_model(folder))
+        load_model(folder).need_tokenizer()
 
     file, name = folder / "model.safetensors", "transformer.h.1.mlp.c_fc.weight"
     weights = {key: value.clone() for key, value in load_file(file).items()}

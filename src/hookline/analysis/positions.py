@@ -11,8 +11,14 @@ from torch import Tensor, nn
 
 from hookline.errors import HooklineWarning, InputError
 from hookline.hooks import register_hook_to_module
-from hookline.hooks.sites import find_sites
-from hookline.models.passes import cached_tokens, configured_special_ids, token_reader
+from hookline.hooks.sites import Site, find_sites
+from hookline.models.passes import (
+    active_stream,
+    cached_tokens,
+    configured_special_ids,
+    is_routed,
+    token_readers,
+)
 from hookline.parallel import unwrap
 
 
@@ -22,6 +28,15 @@ class Positions(Protocol):
 
     def chosen(self, x: Tensor) -> Tensor:
         """A mask over the leading axes of `x`, a site's value in the current pass."""
+
+
+def marks(positions: Positions, site: Site, x: Tensor) -> Tensor:
+    """The chosen positions in `x`, the value at `site`, in the way that collection reads it."""
+    if x.ndim != 4 or (stream := active_stream(site)) is None:
+        return positions.chosen(x)
+    chosen = x.new_zeros(x.shape[:3], dtype=torch.bool)
+    chosen[stream] = positions.chosen(x[stream])
+    return chosen
 
 
 class MarkedPositions:
@@ -52,43 +67,55 @@ class OrdinaryPositions:
     def __init__(
         self, model: nn.Module, site: str, skip_first: bool, skip_tokens: Iterable[int] | None
     ) -> None:
-        self.reader = token_reader(unwrap(model), find_sites(model, site)[0].module)
+        self.model, self.site = unwrap(model), find_sites(model, site)[0]
+        self.readers = token_readers(self.model, self.site.module)
         self.skip_first = skip_first
         self.skip_tokens = (
             configured_special_ids(model) if skip_tokens is None else list(skip_tokens)
         )
         self.inputs: dict[str, Tensor] = {}
         self.seen = 0
+        self._noted_by: nn.Module | None = None
 
     @contextmanager
     def watch(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self.reader is not None:
-                stack.enter_context(
-                    register_hook_to_module(self.reader, self._note, "fwd_pre_kwargs")
-                )
+            for reader in self.readers or [self.model]:
+                stack.enter_context(register_hook_to_module(reader, self._note, "fwd_pre_kwargs"))
             yield
 
     def _note(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         names = inspect.signature(module.forward).parameters
         inputs = dict(zip(names, args, strict=False), **kwargs)
-        self.inputs = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+        tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+        first = next(iter(tensors.values()), None)
+        if not self.readers and first is not None and _could_be_ids(first):
+            tensors["input_ids"] = first  # A plain module may call them anything.
+        elif "input_ids" not in tensors and self._was_handed_down(module):
+            # A model that also takes images embeds the tokens itself, and gives its language model
+            # neither their ids nor, in some families, the mask as it came.
+            flat = {name: value for name, value in self.inputs.items() if value.ndim == 2}
+            tensors = tensors | flat
+        self.inputs, self._noted_by = tensors, module
         # Count now: by the time the site runs, earlier layers have added this pass to the cache.
-        self.seen = cached_tokens(inputs)
+        self.seen = cached_tokens(inputs) if self.readers else 0
+
+    def _was_handed_down(self, module: nn.Module) -> bool:
+        """Whether the inputs noted last are those of this same pass and sequence, further out."""
+        outer = self.readers[: self.readers.index(module)] if self.readers else []
+        return self._noted_by in outer and not any(
+            "decoder_input_ids" in inspect.signature(one.forward).parameters for one in outer
+        )
 
     def chosen(self, x: Tensor) -> Tensor:
         if x.ndim == 2:
-            tokens = self.inputs.get("input_ids", self.inputs.get("inputs_embeds"))
-            if tokens is not None and tokens.ndim > 1 and len(x) == tokens.shape[:2].numel():
-                # Some layers, such as OPT's MLP, merge the batch and position axes.
-                return self.chosen(x.unflatten(0, tokens.shape[:2])).flatten()
-            return x.new_ones(len(x), dtype=torch.bool)
+            return self._chosen_rows(x)
         if x.ndim != 3:
             raise InputError(
                 f"The site has shape {tuple(x.shape)}. Steer one of shape (batch, width) or "
                 "(batch, positions, width)."
             )
-        if self.skip_first and self.reader is None and x.shape[1] == 1:
+        if self.skip_first and not self.readers and x.shape[1] == 1:
             warnings.warn(
                 "A pass of one position was taken for a sequence's first, and was not steered, "
                 "since this model does not tell where a pass begins. If it generates with a "
@@ -100,6 +127,24 @@ class OrdinaryPositions:
         if (ids := self._by_position("input_ids", x)) is not None:
             chosen = chosen & ~torch.isin(ids[:, -x.shape[1] :], ids.new_tensor(self.skip_tokens))
         return chosen.expand(x.shape[:2])
+
+    def _chosen_rows(self, x: Tensor) -> Tensor:
+        """`x` (n, width) has a row for each sample, for each token, or for some of the tokens."""
+        tokens = self.inputs.get("input_ids", self.inputs.get("inputs_embeds"))
+        if tokens is not None and tokens.ndim > 1:
+            if is_routed(self.site):
+                if self.skip_first or self.skip_tokens:
+                    warnings.warn(
+                        f"{self.site.name!r} is inside an expert, whose rows cannot be matched "
+                        "with tokens, so first and special tokens are steered too. If that is "
+                        "meant, pass skip_first=False and skip_tokens=[].",
+                        HooklineWarning,
+                        stacklevel=2,
+                    )
+            elif len(x) == tokens.shape[:2].numel():
+                # Routers, and OPT's MLP, merge the batch and position axes.
+                return self.chosen(x.unflatten(0, tokens.shape[:2])).flatten()
+        return x.new_ones(len(x), dtype=torch.bool)
 
     def _places(self, x: Tensor) -> Tensor:
         """Each position's place in its sequence; -1 for padding."""
@@ -116,3 +161,7 @@ class OrdinaryPositions:
         if value is None or value.ndim != 2 or value.shape[1] < x.shape[1]:
             return None
         return value.to(x.device)
+
+
+def _could_be_ids(value: Tensor) -> bool:
+    return value.ndim == 2 and value.dtype in (torch.int32, torch.int64)

@@ -7,12 +7,12 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from hookline.analysis.positions import Positions
+from hookline.analysis.positions import Positions, marks
 from hookline.coders import Coder
 from hookline.errors import InputError
 from hookline.hooks import edit
 from hookline.hooks.modes import evaluating
-from hookline.hooks.sites import find_sites
+from hookline.hooks.sites import Site, find_sites
 from hookline.kernels import Code
 
 
@@ -78,6 +78,7 @@ def splice(
     coder.
     """
     writes = writes or reads
+    source, written = check_one_site(model, reads), check_one_site(model, writes)
     unused: list[Tensor] = []  # The value at `reads`, until the pass arrives at `writes`.
 
     def read(x: Tensor) -> Tensor:
@@ -90,11 +91,11 @@ def splice(
                 f"The site {writes!r} ran before {reads!r}, which the coder reads. "
                 "Write to a site that comes later in the pass."
             )
-        where = positions.chosen(y)
+        where = marks(positions, written, y)
         outputs = inputs = y[where]
         if unused:
             x = unused.pop()
-            inputs = x[positions.chosen(x)]
+            inputs = x[marks(positions, source, x)]
         if coder is not None:
             _check_widths(coder, inputs, outputs)
         rows = rewrite(Splice(coder, inputs, outputs, where)).to(y)
@@ -105,8 +106,6 @@ def splice(
             )
         return y.index_put((where,), rows)
 
-    for site in (reads, writes):
-        check_one_site(model, site)
     with ExitStack() as stack:
         if coder is not None:
             # In training mode BatchTopK would let one position's latents depend on the others.
@@ -116,9 +115,10 @@ def splice(
         yield
 
 
-def check_one_site(model: nn.Module, site: str) -> None:
+def check_one_site(model: nn.Module, site: str) -> Site:
     if len(found := find_sites(model, site)) > 1:
         raise InputError(f"{site!r} matches {len(found)} sites. Take each in a block of its own.")
+    return found[0]
 
 
 def _check_widths(coder: Coder, inputs: Tensor, outputs: Tensor) -> None:

@@ -10,14 +10,25 @@ from hookline.cli._shared import Device, Json, print_json, print_table, print_te
 def sites(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
     revision: Annotated[str | None, typer.Option(help="A hub branch, tag or commit.")] = None,
+    tower: Annotated[
+        str | None, typer.Option(help="text or vision, for a model such as CLIP.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the code in the model's repository.")
+    ] = False,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """List a model's sites, with the shapes of their outputs for a small input."""
     from hookline.models import inputs, load_model
 
-    loaded = load_model(model, device=device, revision=revision)
+    loaded = load_model(
+        model, device=device, revision=revision, tower=tower, trust_remote_code=trust_remote_code
+    )
     found = loaded.sites()
+    # With two towers, the sites of both are listed, and the vision tower's default is named.
+    both = loaded.kind == "text and images"
+    loaded = loaded.tower("vision") if both else loaded
     shape = list(inputs.example(loaded).kwargs[loaded.module.main_input_name].shape)
     if as_json:
         print_json(
@@ -38,6 +49,8 @@ def sites(
         header=["Site", "Module", "Output"],
     )
     print_text(f"\nFor an input of shape {shape}. The default site is {loaded.default_site()}.")
+    if both:
+        print_text("That is for images. For the text tower's, add --tower text.")
 
 
 def _output(shape: tuple[int, ...] | None, calls: int) -> str:

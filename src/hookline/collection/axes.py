@@ -6,6 +6,7 @@ from hookline.errors import InputError
 from hookline.hooks.sites import Site
 from hookline.hooks.values import tensors
 from hookline.models import Batch
+from hookline.models.passes import active_stream, is_routed
 
 _OVER_SEQUENCES = (
     nn.RNNBase,
@@ -34,8 +35,13 @@ def check_samples(name: str, value: object, count: int) -> Tensor:
     return value
 
 
-def by_sample(site: Site, value: Tensor, count: int) -> Tensor:
+def by_sample(site: Site, value: Tensor, batch: Batch | int) -> Tensor:
     """`value` as (samples, ...)."""
+    count = batch if isinstance(batch, int) else len(batch.documents)
+    if value.ndim == 4 and (stream := active_stream(site)) is not None:
+        value = value[stream]
+    if not isinstance(batch, int):
+        value = _with_own_positions(site, value, batch)
     if value.ndim != 3 or not _samples_come_second(site):
         return check_samples(site.name, value, count)
     if value.shape[1] != count:
@@ -45,6 +51,44 @@ def by_sample(site: Site, value: Tensor, count: int) -> Tensor:
             "with their samples first, and transpose them inside the model."
         )
     return value.transpose(0, 1)
+
+
+def _with_own_positions(site: Site, value: Tensor, batch: Batch) -> Tensor:
+    """`value` with an axis of positions if, and only if, it has a row for each of the batch's."""
+    count, length = len(batch.documents), _length(batch)
+    if value.ndim == 2 and len(value) != count and is_routed(site):
+        raise InputError(
+            f"Site {site.name!r} is inside an expert, which sees only the tokens that are routed "
+            "to it, so its rows cannot be matched with them. Choose the router, or the block that "
+            "holds the experts."
+        )
+    # Routers, and OPT's MLP, work on (samples * positions, width).
+    if value.ndim == 2 and length and len(value) == count * length:
+        return value if length == 1 and batch.mask is None else value.unflatten(0, (count, length))
+    # A decoder that is given only its start token has one row for each sample.
+    if batch.mask is not None and "decoder_input_ids" in batch.kwargs and value.ndim == 3:
+        return value[:, 0] if value.shape[1] == 1 != length else value
+    return value
+
+
+def is_merged(value: object, batch: Batch) -> bool:
+    """Whether several samples and their positions share the first axis of `value`."""
+    count, length = len(batch.documents), _length(batch) or 1
+    merged = isinstance(value, Tensor) and value.ndim == 2 and len(value) == count * length
+    return merged and count > 1 and length > 1
+
+
+def _length(batch: Batch) -> int | None:
+    """The number of positions, by the mask or else by the first input that could have them."""
+    given = (batch.mask, batch.args, batch.kwargs)
+    sequences = (
+        one for one in tensors(given) if one.ndim == 3 or (one.ndim == 2 and _is_whole(one))
+    )
+    return next((one.shape[1] for one in sequences), None)
+
+
+def _is_whole(values: Tensor) -> bool:
+    return not (values.is_floating_point() or values.is_complex())
 
 
 def _samples_come_second(site: Site) -> bool:

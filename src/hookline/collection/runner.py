@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,12 +12,13 @@ import torch
 from torch import nn
 
 from hookline._console import say
+from hookline.collection.axes import is_merged
 from hookline.errors import HooklineError, InputError
 from hookline.hooks import capture
 from hookline.hooks.modes import evaluating
 from hookline.hooks.sites import Site, find_sites
 from hookline.hooks.values import map_tensors
-from hookline.models import Batch
+from hookline.models import Batch, placement
 from hookline.parallel import unwrap
 from hookline.store.trees import digest
 
@@ -57,7 +59,7 @@ class Runner:
         caches = "use_cache" in inspect.signature(unwrap(model).forward).parameters
         self._defaults = {"use_cache": False} if caches and predict else {}
         self._hooks = ExitStack()
-        self._tried = False
+        self._tried = self._order_checked = False
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
@@ -70,6 +72,32 @@ class Runner:
         self._keys, self._cache = keys, self._hooks.enter_context(context)
 
     def run(self, batch: Batch) -> Result:
+        result = self._run(batch)
+        if not self._order_checked and len(batch.documents) > 1:
+            merged = {site: one for site, one in result.sites.items() if is_merged(one, batch)}
+            if merged and not self._whole:
+                self._check_order(batch, merged)
+        return result
+
+    def _check_order(self, batch: Batch, merged: dict[Site, torch.Tensor]) -> None:
+        """A shape cannot show that rows come sample by sample. Moving the samples round does."""
+        count = len(batch.documents)
+        given = (batch.args, batch.kwargs)
+        args, kwargs = map_tensors(lambda t: t.roll(1, 0) if t.shape[:1] == (count,) else t, given)
+        moved = self._pass(replace(batch, args=args, kwargs=kwargs)).sites
+        for site, value in merged.items():
+            expected = value.roll(len(value) // count, 0).float()
+            close = (moved[site] - expected).norm(dim=1) <= 0.1 * expected.norm(dim=1)
+            # Rounding can send a few tokens to other experts, and padding may hold NaN.
+            if (close | expected.isnan().any(1)).float().mean() < 0.9:
+                raise InputError(
+                    f"Site {site.name!r} has shape {tuple(value.shape)}, a row for each position, "
+                    "but not one sample's rows after another's, so they cannot be matched with "
+                    "the samples. Choose a site that has the samples on an axis of their own."
+                )
+        self._order_checked = True
+
+    def _run(self, batch: Batch) -> Result:
         if not self._tried:
             self._tried = True
             result = self._first_pass(self._example or batch)
@@ -95,7 +123,7 @@ class Runner:
 
     def _pass(self, batch: Batch) -> Result:
         anchor = next(chain(self.model.parameters(), self.model.buffers()), None)
-        device = None if anchor is None else anchor.device
+        device = None if anchor is None else placement.device_of(self.model)
         args, kwargs = map_tensors(lambda t: t.to(device, copy=True), (batch.args, batch.kwargs))
         with torch.no_grad():
             prediction = self.model(*args, **(self._defaults | kwargs))
@@ -118,8 +146,9 @@ def weights_fingerprint(model: nn.Module, floats_as: torch.dtype | None = None) 
 
     Weights are hashed in the dtype `floats_as` where it holds them exactly, and else in their own.
     """
+    elsewhere = placement.offloaded(model)
     parts = [
-        (_settings(module), [*module.parameters(recurse=False), *_saved_buffers(module)])
+        (_settings(module), [elsewhere.get(weight, weight) for weight in _weights(module)])
         for module in unwrap(model).modules()
     ]
     return f"{digest(parts, floats_as=floats_as):016x}"
@@ -131,7 +160,8 @@ def _settings(module: nn.Module) -> str:
     return f"{type(module).__name__}({shown})"
 
 
-def _saved_buffers(module: nn.Module) -> list[torch.Tensor]:
-    """Other buffers are caches, which running the model may change."""
+def _weights(module: nn.Module) -> list[torch.Tensor]:
+    """Its own parameters and saved buffers. Other buffers are caches, which a pass may change."""
     caches = module._non_persistent_buffers_set
-    return [buffer for name, buffer in module.named_buffers(recurse=False) if name not in caches]
+    saved = (buffer for name, buffer in module.named_buffers(recurse=False) if name not in caches)
+    return [*module.parameters(recurse=False), *saved]

@@ -1,27 +1,22 @@
 """A folder of images as a source of batches. Subfolders are the labels."""
 
+import json
 import math
-import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
-from hookline._console import progress
-from hookline._sealed import file_checksum
-from hookline.data.files import find_files
-from hookline.data.labels import Labels
+from hookline.data.folders import Folder
 from hookline.data.pictures import read_image, to_pixels
 from hookline.errors import InputError
 from hookline.models import inputs
 from hookline.models.batch import Batch
 from hookline.models.loaded import LoadedModel
 
-_EXTENSION = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|p[bgnp]m|png|tiff?|webp)", re.IGNORECASE)
+IMAGE_FILE = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|p[bgnp]m|png|tiff?|webp)", re.IGNORECASE)
 # If the model has no patches, an image counts as this many tokens towards `batch_tokens`.
 _TOKENS_PER_IMAGE = 256
 
@@ -32,13 +27,14 @@ class ImageSource:
     def __init__(
         self, model: LoadedModel, places: list[str], description: str, options: dict[str, Any]
     ) -> None:
-        files = find_files(places, lambda file: bool(_EXTENSION.fullmatch(file.suffix)), "images")
-        root = Path(os.path.commonpath([file.parent for file in files]))
-        names = {file: file.relative_to(root) for file in files}
+        folder = Folder(places, IMAGE_FILE, "images")
+        files = folder.files
         self._model = model
         first = to_pixels(model.processor, files[0])
         self._shape, patches = first.shape, inputs.find_patches(model, first[None])
         self.description, self.options = description, {**options, "patches": patches}
+        if not model.has_own_processor:  # A report could not load it with the model.
+            self.options["processor"] = json.loads(model.processor.to_json_string())
 
         self._special = patches["special"] if patches else 0
         self._positions = self._special + math.prod(patches["grid"]) if patches else None
@@ -50,17 +46,15 @@ class ImageSource:
         limit = options["tokens"]
         self.exhausted = limit is not None and len(files) * self._rows_each < limit
         if limit is not None:
-            # Sample by a hash of the name. In sorted order, the first files are all of one class.
-            files.sort(key=lambda file: xxhash.xxh3_64_intdigest(os.fsencode(names[file])))
-            files = sorted(files[: math.ceil(limit / self._rows_each)])
+            files = sorted(folder.shuffled()[: math.ceil(limit / self._rows_each)])
         self.items = [str(file) for file in files]
         self.samples = len(files)
         self.rows = self.samples * self._rows_each
         if limit is not None and not options["whole_documents"]:
             self.rows = min(self.rows, limit)
 
-        self.labels, self._targets = _labels(root, names, files)
-        self.fingerprint = _survey(files, names, model.processor.to_json_string())
+        self.labels, self._targets = folder.labels(files)
+        self.fingerprint = folder.survey(files, model.processor.to_json_string(), read_image)
 
     def __len__(self) -> int:
         return math.ceil(self.samples / self._batch_size)
@@ -96,37 +90,3 @@ class ImageSource:
                 f"another image into {tuple(self._shape)}. Crop the images to one size."
             )
         return pixels
-
-
-def _labels(
-    root: Path, names: dict[Path, Path], chosen: list[Path]
-) -> tuple[list[str] | None, Tensor | None]:
-    """The names of the classes, and the label of each `chosen` image.
-
-    Classes are numbered over all the images, so that their ids do not depend on which are chosen.
-    """
-    loose = [file for file, name in names.items() if len(name.parts) == 1]
-    if len(loose) == len(names):
-        return None, None
-    if loose:
-        raise InputError(
-            f"{loose[0]} has no label: the other images are in subfolders of {root}, whose names "
-            "are their labels. Move it into one."
-        )
-    classes = sorted({name.parts[0] for name in names.values()})
-    labels = Labels()
-    for name in classes:
-        labels.add(name, str(root / name))
-    labels.settle(lambda: classes)
-    return labels.names, torch.from_numpy(labels.encode([names[file].parts[0] for file in chosen]))
-
-
-def _survey(files: list[Path], names: dict[Path, Path], preparation: str) -> str:
-    """Decode every image, so that a broken one is found before the model runs, and hash them."""
-    digest = xxhash.xxh3_64(preparation.encode())
-    with progress("Checking images", len(files)) as advance:
-        for file in files:
-            read_image(file)
-            digest.update(os.fsencode(names[file]) + b"\0" + file_checksum(file).encode())
-            advance(1)
-    return digest.hexdigest()

@@ -1,5 +1,7 @@
 """One image: from a file to the model's pixels, and from a position back to its patch."""
 
+import json
+import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +14,7 @@ from torch import Tensor
 from hookline._console import first_line
 from hookline._files import PathLike
 from hookline.errors import InputError
-from hookline.models.hub import locate
+from hookline.models.hub import Checkpoint, locate, processor_of
 
 
 def read_image(path: PathLike) -> Image.Image:
@@ -57,7 +59,12 @@ class PatchViewer:
     """Shows images as a model saw them, without loading it. `options` are `ImageSource`'s."""
 
     def __init__(self, model: PathLike, revision: str | None, options: Mapping[str, Any]) -> None:
-        self._processor = locate(model, revision).load("AutoImageProcessor", "preprocessor")
+        if settings := options.get("processor"):
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "preprocessor_config.json").write_text(json.dumps(settings))
+                self._processor = processor_of(Checkpoint(folder, None), "images")
+        else:
+            self._processor = processor_of(locate(model, revision), "images")
         self._patches = options.get("patches")
 
     def image(self, path: PathLike) -> Image.Image:

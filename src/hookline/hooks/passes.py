@@ -154,6 +154,7 @@ class SiteHooks:
                 yield register_hook_to_module(site.module, hook, "fwd_pre_kwargs")
             else:
                 yield register_hook_to_module(site.module, partial(self._on_output, site), "fwd")
+                _let_transformers_record_last(site.module)
             if site.side == "grad_input":
                 yield register_hook_to_module(site.module, write_back, "fwd_kwargs", prepend=True)
         for layer in wrapper_chain(self.model):
@@ -219,6 +220,14 @@ class SiteHooks:
         if self.latest is None or self.latest.depth:
             self.latest, self._ran = Pass(), True
         return self.latest
+
+
+def _let_transformers_record_last(module: nn.Module) -> None:
+    """`output_hidden_states=True` leaves hooks on a model, which would run before an edit."""
+    hooks = module._forward_hooks
+    for key, hook in list(hooks.items()):
+        if getattr(hook, "__name__", None) == "output_capturing_hook":
+            hooks[key] = hooks.pop(key)
 
 
 def _is_running(frame: FrameType | None) -> bool:

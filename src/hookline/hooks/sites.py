@@ -30,6 +30,8 @@ _SITE = re.compile(
     r"(?:@(?P<call>[0-9]{1,9}|all))?",
     re.DOTALL,
 )
+# Where a PeftModel keeps the model that it adapts.
+PEFT_PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,8 +133,23 @@ def _expand(model: nn.Module, known: dict[str, nn.Module], pattern: str) -> list
             int(call) if call.isdecimal() else None,
             every_call=call == "all",
         )
-        for name, module in _modules_at(model, known, path).items()
+        for name, module in _modules_in_either_spelling(model, known, path).items()
     ]
+
+
+def _modules_in_either_spelling(
+    model: nn.Module, known: dict[str, nn.Module], path: str
+) -> dict[str, nn.Module]:
+    """A model with an adapter has the sites that it had without, and those of its PeftModel."""
+    try:
+        return _modules_at(model, known, path)
+    except InputError:
+        if not hasattr(adapted := unwrap(model), "peft_config"):
+            raise
+    adapted = getattr(adapted, "get_base_model", lambda: adapted)()
+    prefix = PEFT_PREFIX if path.startswith(PEFT_PREFIX) else ""
+    found = _modules_at(adapted, named_submodules(adapted), path.removeprefix(prefix))
+    return {prefix + name: module for name, module in found.items()}
 
 
 def _modules_at(model: nn.Module, known: dict[str, nn.Module], path: str) -> dict[str, nn.Module]:

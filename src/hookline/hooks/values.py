@@ -67,6 +67,12 @@ def main_route(value: Any) -> Route | None:
     return None
 
 
+def main_tensor(value: Any) -> Any:
+    """The tensor that `main_route` leads to, or None."""
+    route = main_route(value)
+    return None if route is None else fetch(value, route)
+
+
 def fetch(value: Any, route: Route) -> Any:
     for key in route:
         value = parts(value)[key]

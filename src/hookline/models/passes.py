@@ -1,19 +1,31 @@
 """What a language model's signature, config and cache say about the tokens of a pass."""
 
 import inspect
+import re
 from typing import Any
 
 import torch
 from torch import nn
 
+from hookline.hooks.sites import Site
 from hookline.parallel import unwrap
 
 
-def token_reader(model: nn.Module, site: nn.Module) -> nn.Module | None:
-    """The innermost module around the site that is given the tokens."""
+def token_readers(model: nn.Module, site: nn.Module) -> list[nn.Module]:
+    """The modules around the site that take `input_ids`, from the outermost to the innermost."""
     around = [part for part in model.modules() if any(inner is site for inner in part.modules())]
-    readers = [part for part in around if "input_ids" in inspect.signature(part.forward).parameters]
-    return readers[-1] if readers else None
+    return [part for part in around if "input_ids" in inspect.signature(part.forward).parameters]
+
+
+def active_stream(site: Site) -> int | None:
+    """Gemma 3n's blocks pass on (streams, batch, positions, width), and compute on this stream."""
+    module: Any = site.module
+    return module.config.altup_active_idx if hasattr(module, "altup") else None
+
+
+def is_routed(site: Site) -> bool:
+    """Whether the site is inside an expert, whose tokens are those routed to it, in any order."""
+    return re.search(r"(^|\.)experts[.\[]", site.name) is not None
 
 
 def cached_tokens(inputs: dict[str, Any]) -> int:
@@ -30,5 +42,9 @@ def cached_tokens(inputs: dict[str, Any]) -> int:
 def configured_special_ids(model: nn.Module) -> list[int]:
     """The start, end and padding tokens that the model's config names. Needs no tokenizer."""
     config = getattr(unwrap(model), "config", None)
-    roles = (getattr(config, f"{role}_token_id", None) for role in ("bos", "eos", "pad"))
+    # A model that also takes images may name them only in the config of its text side.
+    configs = (config, getattr(config, "text_config", None))
+    roles = (
+        getattr(c, f"{role}_token_id", None) for c in configs for role in ("bos", "eos", "pad")
+    )
     return [id for ids in roles if ids is not None for id in torch.tensor(ids).flatten().tolist()]

@@ -1,6 +1,7 @@
 """Nested dicts, lists and tuples of tensors, as models take and give them."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,10 +36,12 @@ def leaves(tree: Any, name: str = "") -> dict[str, Any]:
 def digest(tree: Any, seed: int = 0, floats_as: torch.dtype | None = None) -> int:
     """A 64-bit hash of the names, shapes, dtypes and values in `tree`.
 
-    A floating-point tensor is hashed in the dtype `floats_as`, if that holds its values exactly.
+    A floating-point tensor is hashed in the dtype `floats_as`, if that holds its values exactly. A
+    `partial` stands for the tensor that it loads, so that only one of those is held at a time.
     """
     hashed = xxhash.xxh3_64(seed=seed)
     for name, leaf in leaves(tree).items():
+        leaf = leaf() if isinstance(leaf, partial) else leaf
         if isinstance(leaf, np.ndarray):
             hashed.update(repr((name, leaf.shape, leaf.tolist())).encode())
         elif isinstance(leaf, torch.Tensor) and not torch.nn.parameter.is_lazy(leaf):
