@@ -26,7 +26,8 @@ def convert(
         typer.Option(help="fp16, bf16, fp32 or, for a store, int8. [default: unchanged]"),
     ] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace an SAE of that format in the folder.")
+        bool,
+        typer.Option("--overwrite", help="Replace the store, or the SAE of that format, in --out."),
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -38,13 +39,13 @@ def convert(
         return
     if not ((Path(source) / MANIFEST).exists() or is_chunk_folder(Path(source))):
         _convert_sae(source, out, format or "hookline", dtype, overwrite, as_json)
-    elif format not in (None, "hookline") or overwrite:
+    elif format not in (None, "hookline"):
         raise InputError(
-            f"{source} is a store, and {'--overwrite' if overwrite else '--format'} is for SAEs. "
+            f"{source} is a store, and --format is for SAEs. "
             "Leave it out, and give a new folder and a --dtype."
         )
     else:
-        _convert_store(source, out, dtype, as_json)
+        _convert_store(source, out, dtype, overwrite, as_json)
 
 
 def _convert_sae(
@@ -81,10 +82,13 @@ def _convert_sae(
         )
 
 
-def _convert_store(source: str, out: Path, dtype: str | None, as_json: bool) -> None:
+def _convert_store(
+    source: str, out: Path, dtype: str | None, overwrite: bool, as_json: bool
+) -> None:
     from hookline.store import convert_store, describe
 
-    before, after = describe(source), describe(convert_store(source, out, dtype))
+    before = describe(source)
+    after = describe(convert_store(source, out, dtype, overwrite=overwrite))
     sites = {
         site: {
             "dtype": after["columns"][site]["dtype"],

@@ -65,6 +65,9 @@ def train(
         typer.Option(metavar="NAME=VALUE", help="A field of hookline.Tuning. Repeat it."),
     ] = None,
     kernels: Annotated[str, typer.Option(help="auto, torch, numba or triton.")] = "auto",
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Train afresh, in place of the run in --out.")
+    ] = False,
 ) -> None:
     """Train an SAE on a store, or resume one.
 
@@ -87,6 +90,7 @@ def train(
         "start_from": start_from,
         "tuning": hl.Tuning(**dict(map(_field, tuning or ()))),
         "kernels": kernels,
+        "overwrite": overwrite,
     }
     if start_from is not None:
         if prefix or l1_coefficient is not None or components or max(map(len, axes)) > 1:

@@ -1,31 +1,47 @@
 """Collecting into pytorch_probing's format: whole outputs, one file per batch."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from hookline._console import progress
-from hookline._files import LOCK_NAME, claim_folder, locked
+from hookline._files import LOCK_NAME, check_folder, claim_folder, locked, temporary_name, writing
+from hookline._replacing import check_replaceable, discard
 from hookline.collection.axes import check_samples
 from hookline.collection.layout import extra_parts
 from hookline.collection.runner import Runner
 from hookline.errors import InputError
 from hookline.models import Batch
 from hookline.parallel import get_global_communicator, unwrap
-from hookline.store.chunks import EXTRAS, OUTPUTS, Info, write_chunk, write_info
+from hookline.store.chunks import EXTRAS, INFO, OUTPUTS, Info, chunk_files, write_chunk, write_info
 from hookline.store.trees import is_texts, map_leaves
+from hookline.store.watch import condemned
+
+_WHAT = "a folder of .pt chunks"
 
 
 def fill_pt_folder(
-    root: Path, runner: Runner, batches: Iterable[Batch], extras: tuple[str, ...], total: int | None
+    root: Path,
+    runner: Runner,
+    batches: Iterable[Batch],
+    extras: tuple[str, ...],
+    total: int | None,
+    *,
+    overwrite: bool = False,
 ) -> None:
     if get_global_communicator().get_size() > 1:
         raise InputError('Several ranks cannot write format="pt". Use format="store".')
-    claim_folder(root, "a folder of .pt chunks")
+    if overwrite:
+        check_replaceable(root, _WHAT, chunk_files)
+    else:
+        check_folder(root, _WHAT)
     chunks = samples = 0
-    with locked(root), runner.hooked(), progress("Collecting batches", total) as advance:
+    with ExitStack() as lock, runner.hooked(), progress("Collecting batches", total) as advance:
+        if overwrite:
+            lock.enter_context(condemned(root / INFO))
         for batch in batches:
             result = runner.run(batch)
             count = len(batch.documents)
@@ -34,6 +50,8 @@ def fill_pt_folder(
                 for part, tree in extra_parts(batch, result, extras).items()
             }
             outputs = {s.name: _plain(s.name, tree, count) for s, tree in result.sites.items()}
+            if not chunks:
+                _begin(root, overwrite, lock)
             write_chunk(root, chunks, {OUTPUTS: outputs, **parts})
             chunks, samples = chunks + 1, samples + count
             advance(1)
@@ -48,6 +66,17 @@ def fill_pt_folder(
         )
         write_info(root, info)
         (root / LOCK_NAME).unlink(missing_ok=True)
+
+
+def _begin(root: Path, overwrite: bool, lock: ExitStack) -> None:
+    """Take the folder, now that the first batch has shown that the arguments are sound."""
+    if overwrite:
+        discard(root, _WHAT, chunk_files)
+    claim_folder(root, _WHAT)
+    lock.enter_context(locked(root))
+    # Until the record takes its place, this shows whose chunks they are.
+    with writing(root):
+        temporary_name(root / INFO).touch()
 
 
 def _plain(name: str, tree: Any, count: int) -> Any:

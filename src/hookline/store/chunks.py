@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, NonNegativeInt
 
-from hookline._files import atomic_path, write_atomically
+from hookline._files import atomic_path, temporary_name, write_atomically
 from hookline._sealed import read_json
 from hookline._tensors import as_bytes, load_pickled
 from hookline.errors import DamagedFileError, InputError
@@ -18,11 +18,13 @@ from hookline.store.codecs import plan_columns
 from hookline.store.manifest import ColumnSpec, Manifest, Provenance, Shard
 from hookline.store.mapping import MOST_MAPPED_SHARDS, spans
 from hookline.store.trees import digest, is_texts, leaves, map_leaves
+from hookline.store.watch import Watch
 
 INFO = "info.json"
 OUTPUTS = "intercepted_outputs"
 EXTRAS = ("target", "prediction", "input")
 _REMEDY = "Restore the folder from a copy, or collect it again."
+_OTHERS = "It is not a folder of chunks, so choose another."
 
 
 class Info(BaseModel):
@@ -37,6 +39,20 @@ class Info(BaseModel):
 
 def is_chunk_folder(root: Path) -> bool:
     return (root / INFO).exists() or (root / "0.pt").exists()
+
+
+def chunk_files(root: Path) -> list[Path]:
+    """The chunks that Hookline wrote in `root`, and last their record or the mark of its absence.
+
+    pytorch_probing gives its files the same names, but spaces its JSON differently.
+    """
+    record = root / INFO
+    if not record.exists():
+        record = temporary_name(record)
+    elif record.read_bytes() != read_json(record, Info, _OTHERS).model_dump_json().encode():
+        return []
+    chunks = [path for path in root.glob("*.pt") if path.stem.isdecimal()]
+    return [*chunks, record] if record.exists() else []
 
 
 def write_chunk(root: Path, number: int, parts: Mapping[str, Any]) -> None:
@@ -57,6 +73,7 @@ class Chunks:
             raise DamagedFileError(
                 f"{root / INFO} is missing, so the collection did not finish. {_REMEDY}"
             )
+        self.watch = Watch(root / INFO)
         self.root, self.info = root, read_json(root / INFO, Info, _REMEDY)
         self.parts = [OUTPUTS, *(part for part in EXTRAS if getattr(self.info, f"has_{part}"))]
         self.load = lru_cache(MOST_MAPPED_SHARDS)(self._load)
@@ -69,7 +86,7 @@ class Chunks:
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Chunks, (self.root,)
+        return Chunks, (self.root,), {"watch": self.watch}
 
     def path(self, number: int) -> Path:
         return self.root / f"{number}.pt"
@@ -109,7 +126,7 @@ class ChunkFolder:
     def __init__(self, root: Path) -> None:
         self._chunks = Chunks(root)
         self._paths = [self._chunks.path(number) for number in range(self._chunks.info.n_chunk)]
-        self.root, self.manifest = root, _describe(self._chunks)
+        self.root, self.manifest, self.watch = root, _describe(self._chunks), self._chunks.watch
 
     def raw_rows(self, column: ColumnSpec) -> "ChunkRows":
         return ChunkRows(self._chunks, column.name)

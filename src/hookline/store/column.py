@@ -13,6 +13,7 @@ from hookline.errors import InputError
 from hookline.store.codecs import Codec
 from hookline.store.manifest import ColumnSpec
 from hookline.store.statistics import Statistics
+from hookline.store.watch import Watch
 
 if TYPE_CHECKING:
     from hookline.memory import WholeMemoryTensor
@@ -37,9 +38,9 @@ class Column:
     """Indexes like a tensor, along its rows. What it returns is a copy, and yours to change."""
 
     def __init__(
-        self, spec: ColumnSpec, raw: RawRows, rows: int, statistics: Statistics | None
+        self, spec: ColumnSpec, raw: RawRows, rows: int, statistics: Statistics | None, watch: Watch
     ) -> None:
-        self._raw, self._codec = raw, Codec(spec)
+        self._raw, self._codec, self._watch = raw, Codec(spec), watch
         self.name, self.row_bytes, self.files = spec.name, spec.row_bytes, raw.files
         self.statistics = statistics
         self.shape = torch.Size([rows, *spec.shape])
@@ -70,7 +71,8 @@ class Column:
     def _read(self, start: int, stop: int) -> torch.Tensor:
         raw = torch.empty(stop - start, self.row_bytes, dtype=torch.uint8)
         if start < stop:
-            self._raw.read(start, stop, raw)
+            with self._watch:
+                self._raw.read(start, stop, raw)
         return self.decode(raw)
 
     def _pick(self, first: Any, *rest: Any) -> torch.Tensor:
@@ -106,14 +108,15 @@ class Column:
             )
         as_bytes = self._codec.spec.calibration is not None or self.dtype == torch.bool
         width = math.prod(self.shape[1:]) if len(self.shape) > 1 else 0
-        return create_wholememory_tensor_from_filelist(
-            comm,
-            memory_type,
-            location,
-            [str(file) for file in self.files],
-            torch.uint8 if as_bytes else self.dtype,
-            self.row_bytes if as_bytes else width,
-        )
+        with self._watch:
+            return create_wholememory_tensor_from_filelist(
+                comm,
+                memory_type,
+                location,
+                [str(file) for file in self.files],
+                torch.uint8 if as_bytes else self.dtype,
+                self.row_bytes if as_bytes else width,
+            )
 
 
 def codec_on(column: Column, device: torch.device) -> Codec:
@@ -132,7 +135,8 @@ def gather_raw(
     elif out.shape != shape or out.dtype != torch.uint8 or not out.is_contiguous():
         raise InputError(f"out must be a contiguous uint8 tensor of shape {shape}.")
     if len(rows):
-        (column._raw.gather if mapped else column._raw.read_rows)(rows, out)
+        with column._watch:
+            (column._raw.gather if mapped else column._raw.read_rows)(rows, out)
     return out
 
 

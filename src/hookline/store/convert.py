@@ -3,7 +3,8 @@
 import numpy as np
 
 from hookline._console import progress
-from hookline._files import PathLike, as_path, claim_folder
+from hookline._files import PathLike, as_path
+from hookline.errors import InputError
 from hookline.store import draft, sequences
 from hookline.store.codecs import CALIBRATION_ROWS, DTypeLike, plan_columns, storage_dtype
 from hookline.store.integrity import read_checked
@@ -12,19 +13,26 @@ from hookline.store.reader import Store, as_store
 from hookline.store.shard import Piece, ShardWriter
 
 
-def convert_store(source: Store | PathLike, out: PathLike, dtype: DTypeLike = None) -> str:
+def convert_store(
+    source: Store | PathLike, out: PathLike, dtype: DTypeLike = None, *, overwrite: bool = False
+) -> str:
     """Write `source`'s rows, tokens and provenance to a new store, with its sites in `dtype`.
 
-    The source is verified first, so that damage is never given a fresh checksum.
+    The source is verified first, so that damage is never given a fresh checksum. `overwrite`
+    replaces another store in `out`.
     """
     store, root, encoding = as_store(source), as_path(out), storage_dtype(dtype)
     manifest = _plan(store, encoding)
-    # An interrupted run of this same conversion is the one thing that may be written over.
-    interrupted = (root / MANIFEST).exists() and read_manifest(root) == manifest
-    claim_folder(root, "the converted store", lambda entry: interrupted)
-    store.verify()
-    with draft.hold(root):
-        draft.require_space(root, len(store) * sum(c.row_bytes for c in manifest.columns))
+    # An interrupted run of this same conversion may be written over unasked.
+    if not overwrite and (root / MANIFEST).exists() and read_manifest(root) != manifest:
+        raise InputError(
+            f"{root} already holds a store. Choose a new folder, or replace it with "
+            "overwrite=True (--overwrite)."
+        )
+    with draft.hold(root, overwrite=overwrite, inputs=[store.path]):
+        store.verify()
+        needed = len(store) * sum(column.row_bytes for column in manifest.columns)
+        draft.require_space(root, needed, overwrite=overwrite)
         draft.begin(root, manifest)
         with ShardWriter(root, manifest.columns) as shards:
             _copy(store, shards)

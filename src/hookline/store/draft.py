@@ -3,14 +3,23 @@
 import json
 import shutil
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import xxhash
 
 from hookline._console import format_bytes, say
-from hookline._files import LOCK_NAME, claim_folder, locked, sync, write_atomically, writing
+from hookline._files import (
+    LOCK_NAME,
+    PathLike,
+    claim_folder,
+    locked,
+    sync,
+    write_atomically,
+    writing,
+)
+from hookline._replacing import check_replaceable, remove_empty_folders
 from hookline.errors import DamagedFileError, HooklineWarning, InputError, WriteError
 from hookline.store.integrity import content_problem
 from hookline.store.manifest import (
@@ -21,32 +30,45 @@ from hookline.store.manifest import (
     SEQUENCES,
     Manifest,
     Record,
+    committed_records,
+    numbered_files,
     read_manifest,
     read_record,
     record_path,
     shard_files,
+    store_files,
     write_manifest,
 )
-from hookline.store.reader import Store, committed_records
+from hookline.store.reader import Store
 from hookline.store.shard_folder import ShardFolder
 from hookline.store.splits import count_documents
+from hookline.store.watch import condemned
 
 _NOTICEABLE_FVU = 1e-3
 
 
 @contextmanager
-def hold(root: Path) -> Iterator[Manifest | None]:
-    """Be the only writer of `root`, a store or an empty folder. Yields the store's manifest."""
+def hold(
+    root: Path, *, overwrite: bool = False, inputs: Iterable[PathLike] = ()
+) -> Iterator[Manifest | None]:
+    """Be the only writer of `root`, a store or an empty folder. Yields the store's manifest.
+
+    With `overwrite` it yields None, as if the folder were empty, and `begin` removes the store.
+    """
+    if overwrite:
+        check_replaceable(root, "a store", store_files, inputs)
     claim_folder(root, "a store", record=MANIFEST)
     if (root / MANIFEST).exists():
         # Before the lock file is made: it may be some other program's manifest.
         read_manifest(root)
-    with locked(root):
-        yield read_manifest(root) if (root / MANIFEST).exists() else None
+    with locked(root), condemned(root / MANIFEST) if overwrite else nullcontext():
+        yield read_manifest(root) if (root / MANIFEST).exists() and not overwrite else None
 
 
-def require_space(root: Path, needed: int) -> None:
+def require_space(root: Path, needed: int, *, overwrite: bool = False) -> None:
     free = shutil.disk_usage(root).free
+    if overwrite:
+        free += sum(path.stat().st_size for path in numbered_files(root))
     if needed > free:
         raise WriteError(
             f"The store needs {format_bytes(needed)} of disk space, but {root} has only "
@@ -70,14 +92,20 @@ def intact_records(root: Path, manifest: Manifest) -> tuple[list[Record], int]:
 
 def begin(root: Path, manifest: Manifest, keep: Sequence[Record] = ()) -> None:
     """Make `root` an unfinished store that holds just the shards in `keep`."""
-    write_manifest(root, manifest.with_records([]))
     kept = {record_path(root, record.shard.start) for record in keep}
     kept |= {file.path for r in keep for file in shard_files(root, manifest.columns, r.shard)}
     with writing(root):
-        # Records go first: a kill here must not leave one without its files.
-        for pattern in (f"{RECORDS}/[0-9]*", f"{SEQUENCES}/[0-9]*", f"{COLUMNS}/*/[0-9]*"):
-            for path in set(root.glob(pattern)) - kept:
-                path.unlink()
+        # Records go first: a kill must not leave one without its files, or under a new manifest.
+        for path in set((root / RECORDS).glob("[0-9]*.json")) - kept:
+            path.unlink()
+        if (root / RECORDS).exists():
+            sync(root / RECORDS)
+        if root / ITEMS in store_files(root):
+            (root / ITEMS).unlink(missing_ok=True)
+        write_manifest(root, manifest.with_records([]))
+        for path in set(numbered_files(root)) - kept:
+            path.unlink()
+        remove_empty_folders(root / COLUMNS)
         for folder in (RECORDS, SEQUENCES, *(f"{COLUMNS}/{c.folder}" for c in manifest.columns)):
             (root / folder).mkdir(parents=True, exist_ok=True)
         sync(root / COLUMNS)

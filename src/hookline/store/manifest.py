@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
+from hookline._files import TEMPORARY_SUFFIX
 from hookline._sealed import read_sealed, write_sealed
 from hookline.errors import HooklineError, InputError
 from hookline.store.statistics import Statistics
@@ -14,6 +15,8 @@ from hookline.store.statistics import Statistics
 VERSION = 1
 MANIFEST = "manifest.json"
 ITEMS = "items.json"
+# A rank that fails leaves this file, so that the others stop without having to be asked.
+STOP = ".hookline-stop"
 COLUMNS, RECORDS, SEQUENCES = "columns", "records", "sequences"
 REPAIR = (
     "Restore the store from a copy, or run the command that collected it again: that rebuilds "
@@ -227,6 +230,31 @@ def read_manifest(root: Path) -> Manifest:
             f"{root} is not a store: it has no {COLUMNS} folder, and its {MANIFEST} is some other "
             "program's. Give a store's folder or, to write one, a new or empty folder."
         ) from error
+
+
+def store_files(root: Path) -> list[Path]:
+    """Every file of the store in `root`, finished or not, with the manifest last."""
+    if not (root / MANIFEST).exists():
+        return []
+    items = [root / ITEMS] if read_manifest(root).items_checksum else []
+    return [*numbered_files(root), *items, *root.glob(STOP), root / MANIFEST]
+
+
+def numbered_files(root: Path) -> list[Path]:
+    """The files of all shards, finished or not."""
+    number = "[0-9]" * 10
+    patterns = (
+        f"{RECORDS}/{number}.json",
+        f"{SEQUENCES}/{number}.bin",
+        f"{COLUMNS}/*/{number}.bin",
+    )
+    return [
+        path for one in patterns for end in ("", TEMPORARY_SUFFIX) for path in root.glob(one + end)
+    ]
+
+
+def committed_records(root: Path) -> list[Record]:
+    return [read_record(path) for path in sorted((root / RECORDS).glob("*.json"))]
 
 
 def write_manifest(root: Path, manifest: Manifest) -> None:

@@ -23,18 +23,17 @@ from hookline.store.integrity import read_checked
 from hookline.store.manifest import (
     ITEMS,
     MANIFEST,
-    RECORDS,
     ColumnSpec,
     Manifest,
-    Record,
+    committed_records,
     has_shard_folders,
     read_manifest,
-    read_record,
     sequences_path,
 )
 from hookline.store.rows import Rows
 from hookline.store.shard import DIGEST_MODULUS
 from hookline.store.shard_folder import ShardFolder
+from hookline.store.watch import Watch
 
 VERIFIED_BEFORE_USE_BYTES = 8 << 30
 
@@ -44,6 +43,7 @@ class Folder(Protocol):
 
     root: Path
     manifest: Manifest
+    watch: Watch
 
     def raw_rows(self, column: ColumnSpec) -> RawRows: ...
 
@@ -95,7 +95,8 @@ class Store:
         if name not in self._opened:
             spec = self._manifest.columns[self.columns.index(name)]
             statistics = self._manifest.statistics.get(name)
-            self._opened[name] = Column(spec, self._folder.raw_rows(spec), len(self), statistics)
+            raw = self._folder.raw_rows(spec)
+            self._opened[name] = Column(spec, raw, len(self), statistics, self._folder.watch)
         return self._opened[name]
 
     @property
@@ -113,7 +114,11 @@ class Store:
     def items(self) -> list[str] | None:
         """The image file of each document, in a store of images."""
         checksum = self._manifest.items_checksum
-        return json.loads(read_checked(self.path / ITEMS, checksum)) if checksum else None
+        return json.loads(self._read(self.path / ITEMS, checksum)) if checksum else None
+
+    def _read(self, path: Path, checksum: str) -> bytes:
+        with self._folder.watch:
+            return read_checked(path, checksum)
 
     def choose_site(self, name: str | None) -> str:
         """`name`, checked; or the store's only site."""
@@ -134,7 +139,7 @@ class Store:
             if file := shard.sequences:
                 low, high = np.searchsorted(rising, [file.lowest, file.highest + 1])
                 if low < high:
-                    content = read_checked(sequences_path(self.path, shard.start), file.checksum)
+                    content = self._read(sequences_path(self.path, shard.start), file.checksum)
                     held = sequences.unpack(content)
                     found |= {n: held[n].clone() for n in rising[low:high].tolist() if n in held}
         if missing := set(wanted) - set(found):
@@ -157,7 +162,8 @@ class Store:
 
     def verify(self) -> None:
         """Read every file, and raise one error that names all that fail their checksums."""
-        self._folder.verify()
+        with self._folder.watch:
+            self._folder.verify()
 
 
 def content_digest(store: Store, column_name: str) -> str:
@@ -169,10 +175,6 @@ def content_digest(store: Store, column_name: str) -> str:
     spec = store._manifest.columns[store.columns.index(store[column_name].name)]
     encoding = spec.model_dump(mode="json", include={"dtype", "shape", "calibration"})
     return json_checksum([encoding, store._folder.checksums(spec)])
-
-
-def committed_records(root: Path) -> list[Record]:
-    return [read_record(path) for path in sorted((root / RECORDS).glob("*.json"))]
 
 
 def load_store(path: PathLike, *, unfinished: bool = False) -> Store:
@@ -234,4 +236,5 @@ def verify_before_use(store: Store, sites: Collection[str]) -> None:
     if (size := store._folder.bytes_to_verify(columns)) > VERIFIED_BEFORE_USE_BYTES:
         say(f"The checksums of {format_bytes(size)} are left unread: `hookline verify` reads them.")
     else:
-        store._folder.verify_columns(columns)
+        with store._folder.watch:
+            store._folder.verify_columns(columns)

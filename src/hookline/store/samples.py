@@ -70,7 +70,8 @@ class CollectedDataset(Dataset[Any]):
         """What a `DataLoader` calls, so that a batch is one gather and not one per item."""
         rows = row_numbers(indices, self._length)
         if isinstance(self._source, Chunks):
-            items = _from_chunks(self._source, self._parts, rows)
+            with self._source.watch:
+                items = _from_chunks(self._source, self._parts, rows)
         else:
             items = _from_store(self._source, [self._trees[part] for part in self._parts], rows)
         return [tuple(item) if len(item) > 1 else item[0] for item in items]

@@ -1,15 +1,27 @@
 """The files of a store in Hookline's own format: one shard file per column and run of batches."""
 
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from hookline._console import progress
-from hookline.errors import DamagedFileError
+from hookline.errors import DamagedFileError, HooklineError
 from hookline.store.integrity import content_problem, raise_problems, read_checked, size_problem
-from hookline.store.manifest import ITEMS, ColumnSpec, Manifest, ShardFile, column_path, shard_files
+from hookline.store.manifest import (
+    ITEMS,
+    MANIFEST,
+    ColumnSpec,
+    Manifest,
+    ShardFile,
+    column_path,
+    committed_records,
+    read_manifest,
+    shard_files,
+)
 from hookline.store.mapping import ShardFiles
+from hookline.store.watch import Watch
 
 
 class ShardFolder:
@@ -17,6 +29,7 @@ class ShardFolder:
 
     def __init__(self, root: Path, manifest: Manifest) -> None:
         self.root, self.manifest = root, manifest
+        self.watch = Watch(root / MANIFEST, partial(_still_holds, root, manifest))
 
     def raw_rows(self, column: ColumnSpec) -> ShardFiles:
         shards = [shard for shard in self.manifest.shards if shard.rows]
@@ -55,3 +68,14 @@ class ShardFolder:
     def _files(self) -> list[ShardFile]:
         columns, shards = self.manifest.columns, self.manifest.shards
         return [file for shard in shards for file in shard_files(self.root, columns, shard)]
+
+
+def _still_holds(root: Path, opened: Manifest) -> bool:
+    """Whether `root` has the same shards still, as it does once resumed, repaired or redone."""
+    try:
+        now = read_manifest(root)
+        shards = now.shards if now.complete else [r.shard for r in committed_records(root)]
+    except HooklineError:
+        return True  # No other store is there, and a file that is missing is reported as such.
+    by_start = {shard.start: shard for shard in shards}
+    return now.columns == opened.columns and all(by_start.get(s.start) == s for s in opened.shards)

@@ -25,7 +25,8 @@ class StoreWriter:
     Columns keep their dtype. `dtype` ("fp16", "bf16", "fp32" or "int8") converts the
     floating-point sites: every column but `document`, `sequence`, `position`, `token` and `target`.
     `labels` names the ids in `target`. With `resume=True` an unfinished store is continued, and
-    `rows` says how many rows it has already.
+    `rows` says how many rows it has already. `overwrite=True` replaces a store at `path`, once
+    the first rows arrive.
     """
 
     def __init__(
@@ -36,7 +37,10 @@ class StoreWriter:
         shard_rows: int | None = None,
         labels: Sequence[str] | None = None,
         resume: bool = False,
+        overwrite: bool = False,
     ) -> None:
+        if resume and overwrite:
+            raise InputError("resume keeps a store's rows, and overwrite removes them. Give one.")
         shard_rows = optional_whole_number("shard_rows", shard_rows)
         self.path = as_path(path)
         self.rows = 0
@@ -49,14 +53,15 @@ class StoreWriter:
         self._closed = False
         self._writing = ExitStack()
         with ExitStack() as stack:
-            if manifest := stack.enter_context(draft.hold(self.path)):
+            if manifest := stack.enter_context(draft.hold(self.path, overwrite=overwrite)):
                 self._reopen(manifest, resume)
             self._lock = stack.pop_all()
 
     def _reopen(self, manifest: Manifest, resume: bool) -> None:
         if manifest.complete:
             raise InputError(
-                f"{self.path} holds a finished store, which is never changed. Choose a new folder."
+                f"{self.path} holds a finished store, which is never changed. Choose a new folder, "
+                "or replace it with overwrite=True."
             )
         records, damaged = draft.intact_records(self.path, manifest)
         if not records and not damaged:
@@ -64,7 +69,7 @@ class StoreWriter:
         if not resume or manifest.provenance.model:
             raise InputError(
                 f"{self.path} holds an unfinished store. Continue it the way it was begun (for a "
-                "StoreWriter, with resume=True), or choose a new folder."
+                "StoreWriter, with resume=True), choose a new folder, or give overwrite=True."
             )
         if damaged or sum(r.shard.stop - r.shard.start for r in records) != records[-1].shard.stop:
             raise DamagedFileError(

@@ -1,5 +1,6 @@
 """`train_sae` and `train_saes`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from hookline._files import PathLike, as_path
+from hookline._replacing import check_replaceable
 from hookline.coders import CoderConfig, SparseAutoencoder, SparseAutoencoderConfig
 from hookline.errors import InputError
 from hookline.parallel import get_global_communicator
@@ -22,6 +24,7 @@ from hookline.training.planning import (
 )
 from hookline.training.rows import Data, RowSource
 from hookline.training.run import Job
+from hookline.training.run_folder import training_files
 from hookline.training.settings import Tuning
 
 
@@ -47,6 +50,7 @@ def train_sae(
     start_from: SparseAutoencoder | PathLike | None = None,
     tuning: Tuning | None = None,
     kernels: str = "auto",
+    overwrite: bool = False,
 ) -> SparseAutoencoder:
     """Train an autoencoder, which takes and gives raw activations.
 
@@ -69,6 +73,7 @@ def train_sae(
         subset: The rows to use, as for a `Loader`. Those that are held out are still left out.
         start_from: An SAE to fine-tune, or its folder or hub name.
         kernels: "auto", "torch", "numba" or "triton".
+        overwrite: Train afresh, in place of the run or the saved SAE that is in `out`.
     """
     given = locals()
     options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
@@ -82,7 +87,8 @@ def train_saes(
     """Train several autoencoders from one pass over each site, each as `train_sae` would alone.
 
     `plans` maps a name, which is also its subfolder of `out`, to a site and a config; `plan_sweep`
-    makes one. `options` are those of `train_sae`, but for what a config says.
+    makes one. `options` are those of `train_sae`, but for what a config says. `overwrite` replaces
+    the subfolders that `plans` names, and leaves any others.
     """
     if not plans:
         raise InputError("There is nothing to train. Give at least one name, site and config.")
@@ -105,6 +111,12 @@ def _train(
     comm, jobs = get_global_communicator(), []
     with comm.agree():
         root = None if out is None else as_path(out)
+        if root is not None and options.overwrite and comm.get_rank() == 0:
+            inputs = (
+                [options.start_from] if isinstance(options.start_from, str | os.PathLike) else []
+            )
+            for name in plans:
+                check_replaceable(root / name, "a training run", training_files, inputs)
         options.check(has_folder=root is not None)
         open_rows = cache(lambda site: options.open_rows(data, site))
         for name, (site, config) in plans.items():

@@ -8,6 +8,7 @@ import torch
 
 from hookline._console import progress, say
 from hookline._files import claim_folder
+from hookline._replacing import discard
 from hookline.coders import Coder
 from hookline.coders.formats import native
 from hookline.kernels import kernels_for
@@ -29,7 +30,11 @@ def train(
         device = training_device(options.device)
         kernels = kernels_for(device, options.kernels)
         # A run whose SAE is there already will only be loaded.
-        recipes = [r for _, r, folder in jobs if not (folder and (folder / native.CONFIG).exists())]
+        recipes = [
+            recipe
+            for _, recipe, folder in jobs
+            if options.overwrite or not (folder and (folder / native.CONFIG).exists())
+        ]
         room = check_room(recipes, jobs[0].folder is None, device, comm)
     comm.check_same([job.recipe.model_dump() for job in jobs], "training settings")
     with comm.agree(patient=True):
@@ -38,6 +43,8 @@ def train(
                 source.verify()
             if sweep is not None:
                 claim_folder(sweep, "a sweep of SAEs", mark=".hookline-sweep")
+            for folder in (job.folder for job in jobs if job.folder and options.overwrite):
+                discard(folder, "a training run", run_folder.training_files)
 
     with ExitStack() as stack:
         # The caller may be inside inference mode or autocast, and neither suits a trainer.

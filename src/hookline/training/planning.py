@@ -46,6 +46,7 @@ class Options:
     start_from: Any = None
     tuning: Tuning | None = None
     kernels: str = "auto"
+    overwrite: bool = False
 
     def check(self, has_folder: bool) -> None:
         self.seed = whole_number("seed", self.seed, least=0)

@@ -9,12 +9,14 @@ from typing import Literal
 import pydantic
 
 from hookline._files import claim_folder, locked
+from hookline._replacing import files_under
 from hookline._sealed import json_checksum, read_sealed, write_sealed
 from hookline.coders import Coder
-from hookline.coders.formats import native
+from hookline.coders.formats import checkpoint, native
 from hookline.coders.formats.checkpoint import RUN_RECORD, committed
 from hookline.errors import DamagedFileError, InputError
 from hookline.parallel import Communicator
+from hookline.training.metrics import METRICS
 from hookline.training.settings import Recipe
 
 VERSION = 2
@@ -59,20 +61,39 @@ def _take(folder: Path, new: Record, lock: ExitStack) -> Record:
 
 def _begun(folder: Path, recipe: Recipe) -> Record | None:
     """The record of a run that has left weights here, which must be a run of `recipe`."""
-    if not (folder / RUN_RECORD).exists():
-        return None
-    remedy = "If it is a run's, restore it from a copy. Otherwise choose a new folder."
-    record = read_sealed(folder / RUN_RECORD, Record, version=VERSION, remedy=remedy)
-    if not (
+    if not (record := _recorded(folder)) or not (
         record.finished or committed(folder / CHECKPOINTS) or (folder / native.WEIGHTS).exists()
     ):
         return None
     if changes := recipe.changes_since(record.recipe):
         raise InputError(
             f"{folder} holds a run with other settings or rows: {'; '.join(changes)}. Give the "
-            "same ones to carry on with it, or choose another folder."
+            "same ones to carry on with it, choose another folder, or replace it with "
+            "overwrite=True (--overwrite)."
         )
     return record
+
+
+def _recorded(folder: Path) -> Record | None:
+    if not (folder / RUN_RECORD).exists():
+        return None
+    remedy = "If it is a run's, restore it from a copy. Otherwise choose a new folder."
+    return read_sealed(folder / RUN_RECORD, Record, version=VERSION, remedy=remedy)
+
+
+def training_files(folder: Path) -> list[Path]:
+    """What training, or an SAE's `save`, has written in `folder`, with the record last."""
+    saved = [folder / native.WEIGHTS, folder / native.CONFIG]
+    if not _recorded(folder):
+        return saved if native.is_described(folder) else []
+    patterns = (
+        f"{CHECKPOINTS}/step-*/{checkpoint.MANIFEST}",
+        f"{CHECKPOINTS}/step-*/part-*.safetensors",
+        "tensorboard/events.out.tfevents.*",
+    )
+    found = [path for pattern in patterns for path in folder.glob(pattern)]
+    logs = [*files_under(folder / "wandb"), folder / METRICS]
+    return [*saved, *found, *logs, folder / RUN_RECORD]
 
 
 def load_finished(folder: Path, recipe: Recipe, *, mapped: bool) -> Coder:

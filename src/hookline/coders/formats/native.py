@@ -10,6 +10,7 @@ from hookline.coders.coder import Coder
 from hookline.coders.config import CoderConfig, Provenance, SparseAutoencoderConfig
 from hookline.coders.formats.files import WEIGHTS, Seal, mapped_tensors, write_tensors
 from hookline.coders.formats.weights import REMEDY, assemble
+from hookline.errors import DamagedFileError
 
 CONFIG = "sae.json"
 VERSION = 1
@@ -29,6 +30,15 @@ def write(sae: Coder, folder: Path) -> None:
 
 def describe(folder: Path, config: CoderConfig, provenance: Provenance, weights: Seal) -> None:
     write_sealed(folder / CONFIG, _Manifest(config=config, provenance=provenance, weights=weights))  # type: ignore[arg-type]
+
+
+def is_described(folder: Path) -> bool:
+    """Whether `folder` has an intact config of ours."""
+    try:
+        read_sealed(folder / CONFIG, _Manifest, version=VERSION, remedy="")
+    except DamagedFileError:
+        return False
+    return True
 
 
 def read(folder: Path, remedy: str = REMEDY, *, mapped: bool = False) -> Coder:
