@@ -1,18 +1,23 @@
-"""Notes and progress on stderr: from rank 0 only, and only where someone is watching."""
+"""Notes and progress: from rank 0 only, and only where someone is watching."""
 
 import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
+from html import escape
+from typing import Any
 
 # Control characters and direction overrides would let a user's text rewrite the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_SECONDS_BETWEEN_LOG_LINES = 15
+_SECONDS_BETWEEN_LOG_LINES, _SECONDS_BETWEEN_REDRAWS = 15, 0.5
+
+Advance = Callable[[int], None]
 
 _verbose: ContextVar[bool] = ContextVar("verbose", default=False)
+_displays: list[Any] = []
 
 
 def printable(text: str, *, keep_newlines: bool = False) -> str:
@@ -53,12 +58,18 @@ def verbose() -> Iterator[None]:
         _verbose.reset(token)
 
 
-def _interactive() -> bool:
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+def _in_notebook() -> bool:
+    """Whether a Jupyter kernel runs this code. A script may import IPython all the same."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+def _in_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
 
 
 def _watched() -> bool:
-    return is_first_rank() and (_verbose.get() or _interactive())
+    return is_first_rank() and (_verbose.get() or _in_notebook() or _in_terminal())
 
 
 def say(message: str) -> None:
@@ -67,48 +78,93 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def progress(description: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress(description: str, total: int | None, done: int = 0) -> Iterator[Advance]:
     """Show a bar with the time remaining. Yields a function that advances it by some amount."""
     if not _watched():
         yield lambda amount: None
-    elif not _interactive():
-        yield _log_lines(description, total, done)
     else:
-        from rich import progress as bars
-        from rich.console import Console
-
-        with bars.Progress(
-            bars.TextColumn("{task.description}", markup=False),
-            bars.BarColumn(),
-            bars.MofNCompleteColumn(),
-            bars.TimeRemainingColumn(elapsed_when_finished=True),
-            console=Console(stderr=True),
-            redirect_stdout=False,
-            refresh_per_second=2,
-        ) as bar:
-            task = bar.add_task(printable(description), total=total, completed=done)
-            yield lambda amount: bar.advance(task, amount)
+        show = _notebook_bar if _in_notebook() else _terminal_bar if _in_terminal() else _log_lines
+        with show(_Count(printable(description), total, done)) as advance:
+            yield advance
 
 
-def _log_lines(description: str, total: int | None, done: int) -> Callable[[int], None]:
+class _Count:
+    """How far some work has come."""
+
+    def __init__(self, description: str, total: int | None, done: int) -> None:
+        self.description, self.total = description, total
+        self.done = self._first = done
+        self._started = self._shown = time.monotonic()
+
+    def add(self, amount: int, every: float) -> bool:
+        """Whether to show the count now: `every` so many seconds, and at its end."""
+        self.done += amount
+        if not amount or (time.monotonic() - self._shown < every and self.done != self.total):
+            return False
+        self._shown = time.monotonic()
+        return True
+
+    def __str__(self) -> str:
+        if self.total is None:
+            return f"{self.description}: {self.done:,}"
+        text = f"{self.description}: {self.done:,} of {self.total:,}"
+        if not self._first < self.done < self.total:
+            return text
+        pace = (time.monotonic() - self._started) / (self.done - self._first)
+        return f"{text}, {timedelta(seconds=round(pace * (self.total - self.done)))} remaining"
+
+
+@contextmanager
+def _log_lines(count: _Count) -> Iterator[Advance]:
     """A log file gets an occasional line in place of a bar."""
-    first = done
-    started = printed = time.monotonic()
+    yield lambda amount: say(str(count)) if count.add(amount, _SECONDS_BETWEEN_LOG_LINES) else None
+
+
+@contextmanager
+def _notebook_bar(count: _Count) -> Iterator[Advance]:
+    """One output that is updated in place. Rich's bar would need ipywidgets here."""
+    from IPython.display import display
+
+    def content(ended: bool = False) -> dict[str, str]:
+        # A bar with no value sways, which suits work of unknown length for as long as it runs.
+        total = count.total or (ended and max(count.done, 1))
+        amounts = f' value="{count.done}" max="{total}"' if total else ""
+        html = f"<progress{amounts}></progress> <code>{escape(str(count))}</code>"
+        return {"text/plain": str(count), "text/html": html}
 
     def advance(amount: int) -> None:
-        nonlocal done, printed
-        done += amount
-        now = time.monotonic()
-        if done == first or (now - printed < _SECONDS_BETWEEN_LOG_LINES and done != total):
-            return
-        printed = now
-        if total is None:
-            say(f"{description}: {done:,}")
-        else:
-            left = timedelta(seconds=round((now - started) * max(total - done, 0) / (done - first)))
-            say(f"{description}: {done:,} of {total:,}, {left} remaining")
+        if count.add(amount, _SECONDS_BETWEEN_REDRAWS):
+            output.update(content(), raw=True)
 
-    return advance
+    output = display(content(), raw=True, display_id=True)
+    try:
+        yield advance
+    finally:
+        output.update(content(ended=True), raw=True)
+
+
+@contextmanager
+def _terminal_bar(count: _Count) -> Iterator[Advance]:
+    from rich import progress as bars
+    from rich.console import Console
+
+    with ExitStack() as stack:
+        # Two displays would draw over each other, so work within other work joins its display.
+        if not _displays:
+            display = bars.Progress(
+                bars.TextColumn("{task.description}", markup=False),
+                bars.BarColumn(),
+                bars.MofNCompleteColumn(),
+                bars.TimeRemainingColumn(elapsed_when_finished=True),
+                console=Console(stderr=True),
+                redirect_stdout=False,
+                refresh_per_second=1 / _SECONDS_BETWEEN_REDRAWS,
+            )
+            _displays.append(stack.enter_context(display))
+            stack.callback(_displays.clear)
+        shown = _displays[0]
+        task = shown.add_task(count.description, total=count.total, completed=count.done)
+        yield lambda amount: shown.advance(task, amount)
 
 
 def first_line(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """The command line: it parses arguments and prints. Commands import torch only when they run."""
 
+import io
 import os
 import sys
 import warnings
@@ -65,6 +66,9 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # A label or a path may have characters that the output's encoding lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with verbose(), warnings.catch_warnings():
             warnings.simplefilter("default", HooklineWarning)
