@@ -56,7 +56,8 @@ def _contents(facts: Mapping[str, Any]) -> Iterator[tuple[str, str | None]]:
     yield "Documents", facts["documents"] and f"{facts['documents']:,}"
     yield "Model", " at ".join(filter(None, [facts["model"], facts["revision"]]))
     yield "Data", facts["data"]
-    yield "Labels", first_few(facts["labels"] or [], 20, str)
+    for column, names in ({"target": facts["labels"] or []} | facts["names"]).items():
+        yield "Labels" if column == "target" else f"{column.title()}s", first_few(names, 20, str)
     yield "Left out", left_out(facts)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from hookline._files import PathLike
-from hookline.store.reader import Store, open_store
+from hookline.store.reader import Store, names_by_column, open_store
 from hookline.store.statistics import Statistics
 
 # Attention sinks have 20 to 1,000 times the median norm; ordinary rows stay within about 3.
@@ -28,6 +28,7 @@ def describe(store: Store | PathLike) -> dict[str, Any]:
         "sites": store.sites,
         "columns": {c.name: {"dtype": c.dtype, "shape": list(c.shape)} for c in manifest.columns},
         "labels": store.labels,
+        "names": names_by_column(store),
         "left_out": manifest.left_out,
         "health": {site: _health(figures) for site, figures in manifest.statistics.items()},
     }

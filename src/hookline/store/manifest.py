@@ -165,7 +165,7 @@ class Manifest(_Frozen):
             if is_index and (column.shape or column.dtype not in ("int32", "int64")):
                 raise ValueError(f"{column.name!r} does not hold one integer for each row")
         context = self.provenance.options.get("context")
-        if self.provenance.causal and not (isinstance(context, int) and 0 < context < 2**31):
+        if context is not None and not (isinstance(context, int) and 0 < context < 2**31):
             raise ValueError("the context is not a number of tokens")
         return self
 

@@ -12,7 +12,8 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from hookline._console import format_bytes, say
+from hookline._console import first_few, format_bytes, say
+from hookline._display import html_table, one_line
 from hookline._files import PathLike, as_path
 from hookline._sealed import json_checksum
 from hookline.errors import InputError, NotFoundError
@@ -36,6 +37,7 @@ from hookline.store.shard_folder import ShardFolder
 from hookline.store.watch import Watch
 
 VERIFIED_BEFORE_USE_BYTES = 8 << 30
+_SHOWN_COLUMNS = 12
 
 
 class Folder(Protocol):
@@ -82,7 +84,35 @@ class Store:
         return iter(self.columns)
 
     def __repr__(self) -> str:
-        return f"Store({str(self.path)!r}, rows={len(self):,}, columns={self.columns})"
+        return one_line(
+            "Store",
+            repr(str(self.path)),
+            f"rows={len(self):,}",
+            None if self.complete else "unfinished",
+            f"columns=[{first_few(self.columns, _SHOWN_COLUMNS)}]",
+            model=self.provenance.model,
+            pool=self.provenance.options.get("pool"),
+        )
+
+    def _repr_html_(self) -> str:
+        """From the manifest alone, so it is instant whatever the store's size."""
+        origin, columns = self.provenance, self._manifest.columns
+        size = format_bytes(len(self) * sum(column.row_bytes for column in columns))
+        facts = {
+            "Rows": f"{len(self):,} ({size})" + ("" if self.complete else ", unfinished"),
+            "Documents": self._manifest.documents and f"{self._manifest.documents:,}",
+            "Model": origin.model,
+            "Data": origin.data,
+            "Pooling": origin.options.get("pool"),
+        }
+        named = {name: first_few(names, 20) for name, names in names_by_column(self).items()}
+        rows = [(name, value) for name, value in facts.items() if value]
+        for column in columns:
+            kind = f"{column.dtype}, {(len(self), *column.shape)}"
+            rows.append(
+                (column.name, f"{kind}: {named[column.name]}" if column.name in named else kind)
+            )
+        return html_table(f"Store {self.path}", rows)
 
     def __getitem__(self, name: str) -> Column:
         if name not in self:
@@ -119,6 +149,16 @@ class Store:
     def _read(self, path: Path, checksum: str) -> bytes:
         with self._folder.watch:
             return read_checked(path, checksum)
+
+    def names(self, column: str) -> list[str]:
+        """What the numbers 0, 1, ... in a column such as `role`, `source` or `target` stand for."""
+        named = names_by_column(self)
+        if self[column].name not in named:
+            raise NotFoundError(
+                f"The numbers in {column!r} have no names. "
+                + (f"Choose from: {', '.join(named)}." if named else "Use them as they are.")
+            )
+        return list(named[column])
 
     def choose_site(self, name: str | None) -> str:
         """`name`, checked; or the store's only site."""
@@ -164,6 +204,12 @@ class Store:
         """Read every file, and raise one error that names all that fail their checksums."""
         with self._folder.watch:
             self._folder.verify()
+
+
+def names_by_column(store: Store) -> dict[str, list[str]]:
+    """The columns whose numbers stand for names, with those names."""
+    named = {"target": store.labels, **store.provenance.options.get("names", {})}
+    return {column: names for column, names in named.items() if names and column in store}
 
 
 def content_digest(store: Store, column_name: str) -> str:

@@ -5,6 +5,7 @@ import hashlib
 import json
 import warnings
 import zlib
+from html import escape
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,11 @@ import jinja2
 import numpy as np
 
 from hookline import __version__
+from hookline._console import format_bytes
+from hookline._display import html_table
 from hookline.errors import HooklineWarning
 
+LARGEST_INLINE_BYTES = 20_000_000
 _MARK = '<meta name="generator" content="Hookline report">'
 _SCRIPTS = ("data.js", "elements.js", "examples.js", "detail.js", "list.js", "main.js")
 
@@ -30,6 +34,22 @@ def is_report(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(256)
     return start.startswith(b"<!doctype html>") and _MARK.encode() in start
+
+
+def inline(path: Path) -> str | None:
+    """The report as a notebook's output, in a frame that can reach neither it nor the kernel."""
+    if not is_report(path):
+        return None
+    if (size := path.stat().st_size) > LARGEST_INLINE_BYTES:
+        reason = f"At {format_bytes(size)}, it is too large to keep in a notebook."
+        remedy = "Open it in a browser, or write a report of fewer latents=."
+        return html_table(f"Report {path}", [(reason,), (remedy,)])
+    # A frame's links would otherwise lead to the notebook's own address.
+    html = path.read_text(encoding="utf-8").replace(_MARK, f'{_MARK}<base href="about:srcdoc">', 1)
+    return (
+        '<iframe sandbox="allow-scripts" title="Hookline report" width="100%" height="900" '
+        f'style="border:0" srcdoc="{escape(html)}"></iframe>'
+    )
 
 
 def render(summary: dict[str, Any], data: dict[str, Any], notes: list[str]) -> bytes:
