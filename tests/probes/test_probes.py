@@ -387,3 +387,31 @@ def test_cuda_gives_the_same_accuracy_also_in_deterministic_mode(store, method, 
         torch.use_deterministic_algorithms(False)
     assert on_gpu.accuracy == pytest.approx(on_cpu.accuracy, abs=0.005)
     assert on_gpu(store["h.2"][:5].cuda()).is_cuda
+
+
+@pytest.mark.parametrize("kind", ["ids", "floats", "strings", "mixed"])
+def test_rows_labelled_minus_100_are_left_out_and_counted(store, kind):
+    target, known = store["target"][:] == 0, torch.arange(ROWS) % 3 > 0
+    ids = torch.where(known, target, -100)
+    given = {
+        "ids": ids,
+        "floats": ids.float(),
+        "strings": ids.numpy().astype(str),
+        "mixed": [-100 if label < 0 else "ab"[label] for label in ids.tolist()],
+    }[kind]
+    probe = hl.train_probe(store, "h.2", given, penalty=0.1)
+    expected = hl.train_probe(store, "h.2", target, penalty=0.1, subset=known)
+    assert (len(probe.labels), probe.unlabelled, expected.unlabelled) == (2, ROWS // 3, 0)
+    assert torch.equal(probe.weight, expected.weight)
+    assert (probe.accuracy, probe.baseline) == (expected.accuracy, expected.baseline)
+
+
+def test_minus_100_is_no_label_among_named_ones_and_a_value_among_values(tmp_path, cli):
+    x, target = torch.randn(300, 4), torch.tensor([0, 1, -100]).repeat(100)
+    named = write(tmp_path / "named", ["a", "b"], x=x, target=target)
+    assert "100 labelled -100 are left out" in cli("probe", named.path, "--out", tmp_path / "p").out
+    assert hl.Probe.load(tmp_path / "p/x").unlabelled == 100
+    assert hl.train_probe(named, "x", target, continuous=True).unlabelled == 0
+    assert hl.train_probe(named, "x", target * torch.where(target > 0, 0.5, 1)).unlabelled == 0
+    with pytest.raises(InputError, match="Every train row has the label -100"):
+        hl.train_probe(named, "x", [-100] * 300)

@@ -86,7 +86,8 @@ def _print(probes: Mapping[str, "Probe"]) -> None:
         f"{first.method.capitalize()} probes of "
         + (f"{len(first.labels):,} labels" if first.labels else "a continuous target")
         + f": {rows['train']:,} training, {rows['validation']:,} validation and "
-        f"{rows['test']:,} test rows.\n"
+        f"{rows['test']:,} test rows."
+        + (f" {first.unlabelled:,} labelled -100 are left out.\n" if first.unlabelled else "\n")
     )
     figures = {"Accuracy": "accuracy", "Balanced": "balanced_accuracy"}
     figures = (figures if first.labels else {"R²": "r2"}) | {"Shuffled": "control"}

@@ -67,7 +67,8 @@ class Job:
             penalty=penalty,
             balanced=self.balanced,
             seed=self.seed,
-            rows={name: len(getattr(task, name).rows) for name in SPLITS},
+            rows={name: len(getattr(task, name).rows) for name in SPLITS}
+            | ({"unlabelled": task.unlabelled} if task.unlabelled else {}),
             control=self.control.score(by_chance),
             baseline=task.baseline(),
             **figures,

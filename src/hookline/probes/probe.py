@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hookline._console import first_few
+from hookline._display import one_line
 from hookline._files import PathLike, as_path
 from hookline._sealed import read_sealed, write_sealed
 from hookline.coders import Provenance, SparseAutoencoder, SparseAutoencoderConfig
@@ -69,7 +70,8 @@ class Probe(nn.Module):
     The features are a flattened row of raw activations, or the chosen `latents` of `sae`.
     `accuracy` and `balanced_accuracy` (classes) or `r2` (continuous) are on the test rows.
     `control` is the accuracy or R² with shuffled labels, and `baseline` that of always answering
-    with the training rows' commonest label or mean.
+    with the training rows' commonest label or mean. `unlabelled` counts the rows that were left out
+    because their label is -100.
     """
 
     centre: Tensor
@@ -88,6 +90,7 @@ class Probe(nn.Module):
         self.labels, self.latents = record.labels, record.latents
         self.accuracy, self.balanced_accuracy = record.accuracy, record.balanced_accuracy
         self.r2, self.control, self.baseline = record.r2, record.control, record.baseline
+        self.unlabelled = record.rows.get("unlabelled", 0)
         self.weight, self.bias, self.sae = nn.Parameter(weight), nn.Parameter(bias), sae
         self.register_buffer("centre", centre)
         if sae is not None:
@@ -154,6 +157,15 @@ class Probe(nn.Module):
     def as_dict(self) -> dict[str, Any]:
         """What `hookline probe --json` prints for this probe."""
         return self._record.model_dump(mode="json")
+
+    def __repr__(self) -> str:
+        return one_line(
+            "Probe",
+            self.extra_repr(),
+            self.labels and f"labels=[{first_few(self.labels, 5)}]",
+            self.latents and f"latents=[{first_few(self.latents, 5)}]",
+            unlabelled=self.unlabelled or None,
+        )
 
     def extra_repr(self) -> str:
         shown = {"site", "method", "accuracy", "r2", "control", "baseline"}

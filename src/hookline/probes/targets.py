@@ -4,20 +4,24 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hookline._console import first_few
+from hookline._console import first_few, say
 from hookline.errors import HooklineWarning, InputError
 from hookline.probes.probe import Label
 from hookline.store import Rows, Store
+from hookline.store.reader import names_by_column
 from hookline.store.rows import as_rows
 
 Target = str | Sequence[Any] | np.ndarray | Tensor
 SPLITS = ("train", "validation", "test")
+NO_LABEL = -100
+"""What PyTorch and Hugging Face give a token that has no class."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Task(NamedTuple):
     validation: Split
     test: Split
     labels: list[Label] | None
+    unlabelled: int = 0
 
     @property
     def outputs(self) -> int:
@@ -52,7 +57,7 @@ class Task(NamedTuple):
     def shuffled(self, seed: int) -> "Task":
         generator = np.random.default_rng(seed)
         train, validation, test = (split.shuffled(generator) for split in self[:3])
-        return Task(train, validation, test, self.labels)
+        return self._replace(train=train, validation=validation, test=test)
 
     def score(self, predicted: Tensor) -> float:
         """Accuracy or R² of predictions for the test rows."""
@@ -87,12 +92,15 @@ def make_task(
 ) -> Task:
     values = _read(store, target)
     parts = _divide(store, fractions, subset, seed)
+    names = names_by_column(store).get(target) if isinstance(target, str) else None
+    chosen = sum(map(len, parts))
+    if not continuous:
+        parts = _with_labels(values, parts, names, continuous is False)
     used = _typed(values[np.concatenate(parts)])
     if used.dtype.kind == "f" and not np.isfinite(used).all():
         raise InputError("The target holds NaN or infinity. Leave those rows out with subset=.")
     if continuous is None:
-        continuous = used.dtype.kind == "f" and (used.ndim > 1 or not np.isin(used, (0, 1)).all())
-    names = store.labels if isinstance(target, str) and target == "target" else None
+        continuous = _holds_values(used)
     labels, answers = (None, _values(used)) if continuous else _classes(used, len(parts[0]), names)
 
     shares = answers.split([len(rows) for rows in parts])
@@ -105,7 +113,38 @@ def make_task(
     )
     if labels:
         _warn_of([labels[i] for i in np.setdiff1d(range(len(labels)), test.answers)], "test")
-    return Task(train, validation, test, labels)
+    return Task(train, validation, test, labels, chosen - len(used))
+
+
+def _with_labels(
+    values: np.ndarray, parts: list[np.ndarray], names: list[str] | None, are_classes: bool
+) -> list[np.ndarray]:
+    """The parts without the rows that are marked as having no class."""
+    if values.ndim > 1:
+        return parts
+    marks: list[Label] = [NO_LABEL, str(NO_LABEL)]
+    marks += [number for number, name in enumerate(names or ()) if name in marks]
+    if values.dtype == object:
+        marked = np.array([isinstance(value, Real | str) and value in marks for value in values])
+    else:
+        marked = np.logical_or.reduce([values == mark for mark in marks])
+    kept = [rows[~marked[rows]] for rows in parts]
+    if not (count := sum(map(len, parts)) - sum(map(len, kept))):
+        return parts
+    for name, rows in zip(SPLITS, kept, strict=True):
+        if not len(rows):
+            raise InputError(
+                f"Every {name} row has the label {NO_LABEL}, which stands for none. Label more "
+                "documents, or try another seed."
+            )
+    if not are_classes and _holds_values(_typed(values[np.concatenate(kept)])):
+        return parts
+    say(f"Leaving out the {count:,} rows whose label is {NO_LABEL}.")
+    return kept
+
+
+def _holds_values(used: np.ndarray) -> bool:
+    return used.dtype.kind == "f" and (used.ndim > 1 or not np.isin(used, (0, 1)).all())
 
 
 def _read(store: Store, target: Target) -> np.ndarray:
