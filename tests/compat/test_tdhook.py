@@ -365,3 +365,35 @@ def test_in_place_operations_reach_neither_the_cache_nor_a_set_value(x, grad_ena
         with hooked.run(-x) as patched:
             patched.set("0", proxies[0])
     assert_close([proxy.resolve() for proxy in proxies], [model[0](x)] * 2)
+
+
+@pytest.mark.parametrize("kind", ["MutableWeakRef", "TensorDictRef"])
+def test_hooks_fill_the_cache_that_a_reference_was_last_given(td, model, x, kind):
+    first, second = TensorDict(), TensorDict()
+    reference = getattr(td, kind)(first)
+    proxy = td.CacheProxy("out", reference)
+    with td.register_hook_to_module(
+        model, td.HookFactory.make_caching_hook("out", reference), "fwd"
+    ):
+        reference.set(second)
+        output = model(x)
+    assert_close(proxy.resolve(), output)
+    assert (list(first.keys()), list(second.keys())) == ([], ["out"])
+    if kind == "TensorDictRef":
+        reference.set(None)
+    del second
+    with pytest.raises(ValueError, match="Dead reference"):
+        proxy.resolve()
+
+
+def test_a_path_becomes_a_module_name_where_it_has_one(td):
+    named = ["h[3].mlp", "experts['a'][0]", "<odd/one>.fc", ".h.0", ""]
+    assert list(map(td.submodule_path_to_name, named)) == [
+        "h.3.mlp",
+        "experts.a.0",
+        "odd/one.fc",
+        "h.0",
+        "",
+    ]
+    for path in ("h[-2].mlp", "h[:2]", "h.pop()"):
+        assert td.submodule_path_to_name(path) == path

@@ -1,8 +1,9 @@
 """The hooks behind `HookedModule.get`, `set` and `stop`."""
 
 import inspect
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -12,6 +13,7 @@ from hookline.hooks import values
 from hookline.hooks.handles import Direction, HookDirection, direction_named
 
 Key = str | tuple[str, ...]
+Held = TypeVar("Held")
 
 
 class EarlyStoppingException(Exception):
@@ -21,15 +23,53 @@ class EarlyStoppingException(Exception):
         super().__init__(f"Early stopping triggered for key {key}")
 
 
+class MutableWeakRef(Generic[Held]):
+    """Lets hooks fill whichever cache was last `set`, without keeping that cache alive."""
+
+    def __init__(self, referee: Held) -> None:
+        self.set(referee)
+
+    def set(self, referee: Held) -> None:
+        self._referee = weakref.ref(referee)
+
+    def resolve(self) -> Held | None:
+        return self._referee()
+
+
+class TensorDictRef:
+    """Lets hooks fill whichever cache was last `set`."""
+
+    def __init__(self, td: TensorDictBase | None) -> None:
+        self.set(td)
+
+    def set(self, td: TensorDictBase | None) -> None:
+        self._cache = td
+
+    def resolve(self) -> TensorDictBase | None:
+        return self._cache
+
+
+Cache = TensorDictBase | MutableWeakRef | TensorDictRef
+
+
+def _resolved(cache: Cache) -> TensorDictBase:
+    found = cache.resolve() if isinstance(cache, MutableWeakRef | TensorDictRef) else cache
+    if found is None:
+        raise InputError(
+            "Dead reference to cache. Keep the TensorDict in a variable, or set another."
+        )
+    return found
+
+
 class CacheProxy:
     """A value that a hook will put in a cache."""
 
-    def __init__(self, key: Key, cache: TensorDictBase) -> None:
+    def __init__(self, key: Key, cache: Cache) -> None:
         self._key, self._cache = key, cache
 
     def resolve(self) -> Any:
         """The value, or None if the hook has not fired yet."""
-        return self._cache.get(self._key, None)
+        return _resolved(self._cache).get(self._key, None)
 
 
 class HookFactory:
@@ -38,7 +78,7 @@ class HookFactory:
     @staticmethod
     def make_caching_hook(
         key: Key,
-        cache: TensorDictBase,
+        cache: Cache,
         *,
         callback: Callable | None = None,
         direction: HookDirection = "fwd",
@@ -62,7 +102,7 @@ class HookFactory:
                     f"{type(value).__name__} values are not supported for caching {key!r}. "
                     "Pass a `callback` that returns a tensor or a TensorDict."
                 )
-            cache[key] = kept = values.snapshot(value, detach=False)
+            _resolved(cache)[key] = kept = values.snapshot(value, detach=False)
             return _through(kept, value, subject) if way.subject == "output" else None
 
         return hook

@@ -143,5 +143,19 @@ def suggest(path: str, known: Iterable[str]) -> str:
     return f"The closest paths are {', '.join(map(repr, names))}." if names else ""
 
 
+def submodule_path_to_name(path: str) -> str:
+    """`layers[0]['a']` as `named_modules` spells it, `layers.0.a`; any other path as it is.
+
+    A slice or a negative index has no such name.
+    """
+    try:
+        steps = parse_path(path)
+    except InputError:
+        return path
+    if any(isinstance(step, slice) or (isinstance(step, int) and step < 0) for step in steps):
+        return path
+    return merge_paths(*map(str, steps))
+
+
 def merge_paths(*paths: str) -> str:
     return ".".join(filter(None, paths))
