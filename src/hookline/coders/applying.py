@@ -52,6 +52,7 @@ def fitting_column(
     column = store[store.choose_site(site)]
     row, takes = tuple(column.shape[1:]), tuple(sae.tied_bias.shape)
     check_fits(sae, row[-1] if row else 1, store.provenance.model, column.name)
+    check_pooling(sae, store)
     if (row[-len(takes) :] if positions else row) != takes:
         raise InputError(
             f"The rows of {column.name!r} have shape {row}, and this SAE takes {takes}. "
@@ -95,6 +96,29 @@ def check_fits(
                 HooklineWarning,
                 stacklevel=2,
             )
+
+
+def check_pooling(sae: SparseAutoencoder, store: Store) -> None:
+    """Warn where rows were pooled in training and are not now, or the reverse."""
+    origin, options = sae.provenance, store.provenance.options
+    # An earlier release's SAE does not record its pooling, but does know its own store.
+    is_own = origin.pool is None and origin.trained_on(store.fingerprint)
+    if "pool" not in options or origin.model is None or is_own:
+        return
+    # A document's first or last token is one of those that an SAE of all tokens has seen.
+    if options["pool"] in ((origin.pool,) if origin.pool else (None, "first", "last")):
+        return
+    trained, used = (
+        f"rows pooled with pool={pool!r}" if pool else "unpooled rows"
+        for pool in (origin.pool, options["pool"])
+    )
+    warnings.warn(
+        f"This SAE was trained on {trained}, as far as it records, and is being used on {used}, "
+        "where its latents may mean nothing. Collect the rows as it was trained, or train an SAE "
+        "on these.",
+        HooklineWarning,
+        stacklevel=2,
+    )
 
 
 def _same(what: str, first: str, second: str) -> bool:

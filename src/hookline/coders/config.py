@@ -117,6 +117,13 @@ class Provenance(pydantic.BaseModel, frozen=True, extra="forbid"):
     """Those of several stores are joined by commas."""
     holdout: float | None = None
     seed: int | None = None
+    pool: str | None = None
+    """How each row was made from a document's tokens, if it was."""
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_empty_pool(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that the files of other coders still open where this field is unknown."""
+        return {name: value for name, value in dump(self).items() if name != "pool" or value}
 
     def trained_on(self, store_fingerprint: str) -> bool:
         return store_fingerprint in (self.store_fingerprint or "").split(",")

@@ -60,7 +60,7 @@ def train(
                 record = stack.enter_context(run_folder.owning(folder, record, comm))
             if folder is not None and record.finished:
                 say(f"{folder} is already trained.")
-                coders[number] = load_finished(folder, recipe, device, comm)
+                coders[number] = load_finished(folder, record.recipe, device, comm)
             else:
                 groups[id(source), record.recipe.order][number] = record
         for records in groups.values():

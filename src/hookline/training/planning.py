@@ -12,7 +12,7 @@ import torch
 
 from hookline._arguments import as_list, check_choice, optional_whole_number, whole_number
 from hookline.coders import CoderConfig, Provenance, SparseAutoencoder, SparseAutoencoderConfig
-from hookline.coders.applying import as_sae, check_fits
+from hookline.coders.applying import as_sae, check_fits, check_pooling
 from hookline.coders.architectures import architecture_named
 from hookline.errors import InputError
 from hookline.store.reader import matching_columns
@@ -72,6 +72,8 @@ class Options:
         if site is None and stores and self.start_from is not None:
             site = next((s for s in stores[0].sites if s == self.start_from.provenance.site), None)
         choices = {name: getattr(self, name) for name in ("subset", "holdout", "seed", "memory")}
+        for store in stores if self.start_from is not None else ():
+            check_pooling(self.start_from, store)
         origin = Provenance() if self.start_from is None else self.start_from.provenance
         # Any other split would hold out rows that the SAE has been trained on already.
         if self.holdout and any(origin.trained_on(store.fingerprint) for store in stores):
@@ -184,7 +186,7 @@ def make_recipe(source: RowSource, config: CoderConfig, options: Options) -> Rec
         identity["start_from"] = f"{digest(sae.state_dict()):016x}"
         # Rows that name no model, such as a tensor's, leave the SAE with its own.
         if origin.model is None:
-            kept = sae.provenance.model_dump(include={"model", "revision"})
+            kept = sae.provenance.model_dump(include={"model", "revision", "pool"})
             identity["provenance"] = origin.model_copy(
                 update=kept | {"site": origin.site or sae.provenance.site}
             )

@@ -160,6 +160,7 @@ class LoaderRows:
                 stacklevel=2,
             )
         model, revision = origins.pop() if len(origins) == 1 else (None, None)
+        pools = {store.provenance.options.get("pool") for store in stores}
         checksums = [content_digest(store, name) for store in stores for name in names]
         size = len(self) * sum(stores[0][name].row_bytes for name in names) if stores else 0
         return {
@@ -170,6 +171,7 @@ class LoaderRows:
                 store_fingerprint=",".join(store.fingerprint for store in stores) or None,
                 holdout=self._holdout,
                 seed=self._seed,
+                pool=pools.pop() if len(pools) == 1 else None,
             ),
             "stored_dtype": stores[0][self._columns[0]].stored_dtype if stores else "tensor",
             "writes": self._writes,

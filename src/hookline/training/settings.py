@@ -212,6 +212,9 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
         if saved.order is None:
             # Version 1 had no tuning, so its run answers to a call that gives none.
             old |= _named(Tuning()) | {name: new[name] for name in ("order", "rows_checksum")}
+        # Earlier runs do not record their pooling, which the rows' checksum covers in any case.
+        if "pool" not in old:
+            new.pop("pool", None)
         return [
             f"{n} was {old.get(n)!r} and is now {new[n]!r}" for n in new if old.get(n) != new[n]
         ]
