@@ -1,8 +1,9 @@
 """What several layers do with tensors: load them, view their bytes, and check a conversion."""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -15,15 +16,23 @@ def pickles_are_safe() -> bool:
     return tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 10)
 
 
-def load_pickled(path: Path, *, mmap: bool = False) -> Any:
-    """What `torch.save` wrote, on the CPU, if it is only tensors in plain containers."""
+def load_pickled(
+    path: Path | BinaryIO, *, mmap: bool = False, stand_ins: Mapping[str, type] | None = None
+) -> Any:
+    """What `torch.save` wrote, on the CPU, if it is only tensors in plain containers.
+
+    It may also name the classes that `stand_ins` has, whose objects become those of the stand-in.
+    """
     if not pickles_are_safe():
         raise InputError(
             f"{path} was not opened: it is a pickle, which PyTorch {torch.__version__} cannot load "
             "safely. Upgrade to PyTorch 2.10 or later, or run `hookline convert` on a machine "
             "that has it."
         )
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    with torch.serialization.safe_globals(
+        [(kind, name) for name, kind in (stand_ins or {}).items()]
+    ):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
 
 
 def as_tensor(given: Any, what: str) -> Tensor:

@@ -1,11 +1,14 @@
 """`SparseAutoencoder`: the coder that reads and writes one site, and its files."""
 
-from typing import Self
+from typing import Any, BinaryIO, Self
 
-from hookline._files import PathLike
+from hookline._arguments import whole_number
+from hookline._files import PathLike, as_path
 from hookline.coders import formats
 from hookline.coders.coder import Coder
 from hookline.coders.config import SparseAutoencoderConfig
+from hookline.coders.formats import state_dict
+from hookline.errors import InputError
 
 
 class SparseAutoencoder(Coder):
@@ -13,15 +16,67 @@ class SparseAutoencoder(Coder):
 
     config: SparseAutoencoderConfig
 
-    def save(self, folder: PathLike, format: str = "hookline", *, overwrite: bool = False) -> None:
-        """Write the autoencoder as `hookline`, `saelens` or `sparsify` files."""
-        formats.save(self, folder, format, overwrite=overwrite)
+    def save(
+        self,
+        folder: PathLike | None = None,
+        format: str = "hookline",
+        *,
+        overwrite: bool = False,
+        file_path: PathLike | None = None,
+    ) -> None:
+        """Write the autoencoder as a folder of `hookline`, `saelens` or `sparsify` files.
+
+        `file_path`, or a name that ends in .pt or .pth and is no folder yet, gets one file, as in
+        the sparse_autoencoder library. As there, it replaces an earlier SAE's file.
+        """
+        path = as_path(_one_of(folder=folder, file_path=file_path))
+        named_as_file = path.suffix in state_dict.WRITTEN_SUFFIXES or file_path is not None
+        if named_as_file and format == "hookline" and not path.is_dir():
+            state_dict.write(self, path)
+        else:
+            formats.save(self, path, format, overwrite=overwrite)
 
     @classmethod
-    def load(cls, source: PathLike) -> Self:
-        """Read an autoencoder of any known format, from a folder, a file or a hub name."""
-        return cls._of(formats.load(source))
+    def load(
+        cls,
+        source: PathLike | BinaryIO | None = None,
+        component_idx: int | None = None,
+        *,
+        file_path: PathLike | BinaryIO | None = None,
+    ) -> Self:
+        """Read an autoencoder of any known format, from a folder, a file or a hub name.
+
+        `component_idx` takes one of its components. `file_path` is another name for `source`.
+        """
+        given = _one_of(source=source, file_path=file_path)
+        if hasattr(given, "read"):
+            coder = state_dict.read(given)
+        elif file_path is not None and as_path(given).is_file():
+            coder = state_dict.read(as_path(given))
+        else:
+            coder = formats.load(given)
+        if component_idx is None:
+            return cls._of(coder)
+        number, count = (
+            whole_number("component_idx", component_idx, least=0),
+            coder.config.n_components,
+        )
+        if number >= (count or 0):
+            raise InputError(
+                f"component_idx is {number}, but this SAE has {count or 'no'} components. "
+                + (f"Give one from 0 to {count - 1}." if count else "Leave it out.")
+            )
+        weights = {name: tensor[number].clone() for name, tensor in coder.state_dict().items()}
+        config = coder.config.model_copy(update={"n_components": None})
+        return cls.from_weights(config, weights, coder.provenance)
 
     @classmethod
     def _of(cls, coder: Coder) -> Self:
         return cls.from_weights(coder.config, coder.state_dict(), coder.provenance)
+
+
+def _one_of(**given: Any) -> Any:
+    found = [value for value in given.values() if value is not None]
+    if len(found) != 1:
+        raise InputError(f"Give the SAE's path once, as {' or '.join(given)}.")
+    return found[0]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, normalize, pad
 from torch.utils.checkpoint import checkpoint
 
+from hookline._display import one_line
 from hookline._tensors import as_tensor
 from hookline.coders.architectures import Architecture, architecture_named
 from hookline.coders.config import CoderConfig, Provenance
@@ -19,6 +20,19 @@ from hookline.kernels import Code, Kernels
 BIAS_REPEATS = ("pre_encoder_bias._bias_reference", "post_decoder_bias._bias_reference")
 # `encode_sparse` holds about this many pre-activations at a time.
 _TILE_ELEMENTS = 1 << 23
+
+
+def without_repeats(state_dict: dict[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
+    """Take the repeats of the tied bias out of `state_dict`, and return it."""
+    for repeat in BIAS_REPEATS:
+        if (bias := state_dict.pop(prefix + repeat, None)) is None:
+            continue
+        if not torch.equal(state_dict.setdefault(prefix + "tied_bias", bias), bias):
+            raise InputError(
+                f"The state dict's {repeat} differs from its tied_bias, and this SAE has one "
+                "bias for both. Load the weights of a tied-bias autoencoder."
+            )
+    return state_dict
 
 
 class ForwardPassResult(NamedTuple):
@@ -206,15 +220,24 @@ class Coder(nn.Module):
         self._architecture.constrain(self._vectors())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for repeat in BIAS_REPEATS:
-            if (bias := state_dict.pop(prefix + repeat, None)) is None:
-                continue
-            if not torch.equal(state_dict.setdefault(prefix + "tied_bias", bias), bias):
-                raise InputError(
-                    f"The state dict's {repeat} differs from its tied_bias, and this SAE has one "
-                    "bias for both. Load the weights of a tied-bias autoencoder."
-                )
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        super()._load_from_state_dict(without_repeats(state_dict, prefix), prefix, *rest)
+
+    def __repr__(self) -> str:
+        config, origin, bias = self.config, self.provenance, self.tied_bias
+        return one_line(
+            type(self).__name__,
+            config.architecture,
+            f"{config.n_input_features:,} inputs",
+            f"{config.n_learned_features:,} latents",
+            f"{str(bias.dtype).removeprefix('torch.')} on {bias.device}",
+            k=config.k,
+            n_components=config.n_components,
+            prefixes=config.prefixes or None,
+            l1_coefficient=config.l1_coefficient,
+            model=origin.model,
+            site=origin.site,
+            pool=origin.pool,
+        )
 
     def extra_repr(self) -> str:
         options = self.config.model_dump(exclude_defaults=True)

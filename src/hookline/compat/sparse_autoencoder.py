@@ -1,6 +1,7 @@
 """sparse_autoencoder's model and data-parallel wrapper."""
 
 from hookline.coders import ForwardPassResult, SparseAutoencoder, SparseAutoencoderConfig
+from hookline.coders.formats.state_dict import SparseAutoencoderState
 from hookline.parallel import (
     DataParallelWithModelAttributes,
     DistributedDataParallelWithModelAttributes,
@@ -12,4 +13,5 @@ __all__ = [
     "ForwardPassResult",
     "SparseAutoencoder",
     "SparseAutoencoderConfig",
+    "SparseAutoencoderState",
 ]

@@ -5,7 +5,7 @@ from hookline.coders.coder import Coder
 from hookline.coders.formats import native, saelens, sparsify
 from hookline.coders.formats.files import saving
 from hookline.coders.formats.loading import load
-from hookline.coders.formats.weights import not_finite
+from hookline.coders.formats.weights import check_finite
 from hookline.errors import InputError
 
 __all__ = ["load", "save"]
@@ -19,11 +19,7 @@ def save(
     """Write `sae` to a new or empty folder, or with `overwrite` over an SAE of that format."""
     if format not in _WRITERS:
         raise InputError(f"Cannot write the format {format!r}. Choose from: {', '.join(_WRITERS)}.")
-    if name := not_finite(sae.state_dict()):
-        raise InputError(
-            f"The SAE's {name} holds NaN or infinity, so it was not saved. If it overflowed "
-            "float16, use bfloat16 or float32; if training diverged, lower the learning rate."
-        )
+    check_finite(sae)
     writer = _WRITERS[format]
     names = writer.CONFIG, writer.WEIGHTS
     with saving(as_path(folder), *names, "the SAE", overwrite=overwrite) as draft:

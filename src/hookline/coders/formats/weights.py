@@ -10,7 +10,7 @@ from torch import Tensor
 from hookline.coders.coder import Coder
 from hookline.coders.config import CoderConfig, Provenance, shapes_of
 from hookline.coders.formats.files import check_shapes
-from hookline.errors import DamagedFileError
+from hookline.errors import DamagedFileError, InputError
 
 REMEDY = "Restore the SAE from a copy, download it again or train it again."
 
@@ -22,6 +22,15 @@ def not_finite(weights: Mapping[str, Tensor]) -> str | None:
         if (extremes.isnan() if name == "threshold" else ~extremes.isfinite()).any():
             return name
     return None
+
+
+def check_finite(sae: Coder) -> None:
+    """Refuse to save what could not be loaded."""
+    if name := not_finite(sae.state_dict()):
+        raise InputError(
+            f"The SAE's {name} holds NaN or infinity, so it was not saved. If it overflowed "
+            "float16, use bfloat16 or float32; if training diverged, lower the learning rate."
+        )
 
 
 def assemble(
