@@ -6,21 +6,18 @@ import gzip
 import io
 import json
 import lzma
-import sys
 import tracemalloc
 
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from hookline._console import verbose
 from hookline.data import decoding
 from hookline.data.documents import read_documents
 from hookline.data.records import RECORD_LIMIT, Reading
-from hookline.errors import HooklineWarning, InputError, MissingExtraError
-
-RECORDS = [("Café, s\u2019il; vous", "a"), ('She said "no"\nand left', "b"), ("plain", "a")]
-OBJECTS = [{"id": n, "text": text, "label": label} for n, (text, label) in enumerate(RECORDS)]
-JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in OBJECTS)
+from hookline.errors import HooklineWarning, InputError
+from tests.data.reading import JSONL, OBJECTS, RECORDS, read, save, zstd
 
 
 def table(delimiter=",", header=("id", "text", "label"), rows=None, **dialect):
@@ -28,18 +25,6 @@ def table(delimiter=",", header=("id", "text", "label"), rows=None, **dialect):
     writer = csv.writer(out, delimiter=delimiter, lineterminator="\n", **dialect)
     writer.writerows([header, *(rows or [record.values() for record in OBJECTS])])
     return out.getvalue()
-
-
-def read(*places, text=None, label=None):
-    documents = read_documents([str(place) for place in places], Reading(text, label))
-    return [("".join(document.chunks), document.label) for document in documents]
-
-
-def save(folder, name, content):
-    path = folder / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
 
 
 SAVINGS = {
@@ -54,6 +39,10 @@ SAVINGS = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
+    "lzma": lambda text: lzma.compress(text.encode(), lzma.FORMAT_ALONE),
+    "zstd in two frames": lambda text: b"".join(
+        zstd(part.encode()) for part in text.partition("C")
+    ),
 }
 
 
@@ -72,7 +61,45 @@ def test_windows_1252_is_read_with_a_warning_even_when_it_shows_late(tmp_path):
         assert read(save(tmp_path, "a.txt", text.encode("cp1252"))) == [(text, None)]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1254", "Dün akşam çok güzel bir film izledik, ama sonu beğenilmedi. Işık iyiydi."),  # noqa: RUF001
+        ("cp1254", "İstanbul çok güzel bir şehir"),
+        ("cp1252", "A naïve film."),
+        ("cp1251", "This is one of many lines in English.\n" * 99 + "Привет, мир"),
+        ("cp1252", "Þetta er góður dagur"),
+        ("cp1251", "Вчера вечером мы посмотрели очень хороший фильм."),
+        ("cp1250", "Wczoraj wieczorem obejrzeliśmy świetny film, choć był za długi."),
+        ("shift_jis", "昨日の夜、とても良い映画を見ました。"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_other_encodings_are_guessed_aloud_and_settled_by_the_option(tmp_path, encoding, text):
+    path = save(tmp_path, "a.txt", text.encode(encoding))
+    with pytest.warns(HooklineWarning, match="--encoding"):
+        assert read(path) == [(text, None)]
+    assert read(path, encoding=encoding) == [(text, None)]
+    with pytest.raises(InputError, match=r"line \d+: .* not valid UTF-8.*--encoding"):
+        read(path, encoding="utf-8")
+
+
+def test_the_encoding_option_reaches_every_format(tmp_path):
+    for name, content in [("a.csv", table()), ("a.jsonl", JSONL)]:
+        for saved, named in [("mac_roman", "mac_roman"), ("utf-8-sig", "utf-8")]:
+            path = save(tmp_path, name, content.encode(saved))
+            assert read(path, label="label", encoding=named) == RECORDS
+    for wrong in ["klingon", "base64", ""]:
+        with pytest.raises(InputError, match="Python does not know"):
+            read(path, encoding=wrong)
+
+
 LAYOUTS = {
+    "wrapped-name.csv": table(header=["the\nid", "text", "label"]),
+    "comma-in-a-name.csv": table(";", header=["id, old", "text", "label"]),
+    "late-header.csv": ",,\n" * 50 + table(),
+    "wrapped-with-a-name.json": json.dumps({"name": "reviews", "data": OBJECTS}),
+    "wrapped-otherwise.json": json.dumps({"reviews": OBJECTS}),
     "semicolons.csv": table(";"),
     "tabs.csv": table("\t"),
     "tabs.tsv": table("\t"),
@@ -126,6 +153,13 @@ def test_layouts_change_nothing(tmp_path, name):
         ("a.csv", "by,Review\nme,42\n", ["42"]),
         ("a.csv", "id,remark\n1,text\n2,b\n", ["text", "b"]),
         ("a.csv", "Notes, 2024\nid,text\n1,a\n", ["a"]),
+        ("a.jsonl", '{"q": "a question", "tags": [{"text": "x"}, {"text": "y"}]}', ["a question"]),
+        ("a.jsonl", '{"remark": "fine", "tokens": 7, "split": "train"}', ["fine"]),
+        ("a.jsonl", '{"conversation": "[Ann]: Hello"}', ["[Ann]: Hello"]),
+        ("a.json", '[{"text": "a", "score": NaN}]', ["a"]),
+        ("a.json", '{"sentences": ["a", "b"]}', ["a", "b"]),
+        ("a.json", '{\n"text": "a"\n}\n{\n"text": "b"\n}', ["a", "b"]),
+        ("a.txt", '<meta charset="latin-1"> é \x1b[0m', ['<meta charset="latin-1"> é \x1b[0m']),
         ("a.csv", "id,text\n", []),
         ("a.csv", "", []),
         ("a.json", "[]", []),
@@ -157,7 +191,7 @@ def test_any_table_that_python_writes_is_read_back(tmp_path_factory, texts, deli
         ("a.tsv", 'text\ty\n"a\tb\nc"\t1\n', "read in two ways"),
         ("a.jsonl", '{"text": "a"}\n7\n', "line 2: a record must be an object"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: .*half of a character"),
-        ("a.jsonl", '["a", "b"]\n["c"]\n', "line 2: more follows"),
+        ("a.jsonl", '["a", "b"]\n["c"]\n', "line 2: .*more follows"),
         ("a.jsonl", '{"q": "a", "r": "b"}\n', "line 1: .*'q', 'r'.*--text-column"),
         ("a.jsonl", '{"Text": "a", "TEXT": "b"}\n', "several columns"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "line 3: .*end of the file"),
@@ -171,9 +205,19 @@ def test_any_table_that_python_writes_is_read_back(tmp_path_factory, texts, deli
         ("a.csv", "first words,1\nmore words,0\n", "may not be a header"),
         ("a.csv", "text,text\na,b\n", "several columns"),
         ("a.txt", "é\n".encode() * 3 + b"\xff", "line 4: the byte 0xff is not valid UTF-8"),
-        ("a.txt", "ok\nПривет".encode("cp1251"), "line 2: .*another encoding"),  # noqa: RUF001
+        ("a.csv", "message,type\nhello,chat\nbye,text\n", "line 1: .*--text-column"),
+        ("a.csv", "message,type\n\nbye,text\n\n", "line 1: .*--text-column"),
+        ("a.csv", "word\ncat\ntext\ndog\n", "line 1: .*--text-column"),
+        ("a.csv", "Exported by,me\nRows,1\nid,text\n1,a\n", "line 1: .*--text-column"),
+        ("a.json", '{"name": "set", "rows": [{"text": "x"}]}', "one record, or .*--text-column"),
+        ("a.json", '{"text": ["a", "b"], "label": [0]}', "lengths are"),
+        ("a.jsonl", '{"turns": ["Write a poem", "Again"], "category": "art"}', "--text-column"),
+        ("a.jsonl", '{"meta": {"text": "The real text"}, "source": "web"}', "--text-column"),
+        ("a.jsonl", '{"tokens": ["One", "word", "each"], "lang": "en"}', "--text-column"),
+        ("a.pdf", b"%PDF-1.4\n1 0 obj", "not text but application/pdf"),
+        ("a.jsonl.zst", zstd(JSONL.encode())[:-9], "Cannot read .*complete"),
         ("a.txt", b"some text\nthen \0 more", "line 2: there is a NUL byte"),
-        ("a.csv", b"PK\x03\x04 zipped", "a workbook"),
+        ("a.csv", b"PK\x03\x04\x14\0 zipped", "a workbook"),
         ("a.txt.gz", gzip.compress(b"words " * 99, mtime=0)[:-9], "Cannot read .*complete"),
         ("a.parquet", "not parquet", "as Parquet"),
     ],
@@ -184,6 +228,29 @@ def test_bad_files_are_named_with_their_line(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message) as raised:
         read(path)
     assert str(path) in str(raised.value)
+
+
+def test_the_text_column_settles_what_is_ambiguous(tmp_path):
+    for name, content, column, texts in [
+        ("a.csv", "message,type\nhello,chat\nbye,text\n", "message", ["hello", "bye"]),
+        ("a.csv", "word\ncat\ntext\n", "word", ["cat", "text"]),
+        ("a.csv", "Exported by,me\nid,text\n1,a\n", "text", ["a"]),
+        ("a.json", '{"name": "set", "rows": [{"text": "x"}]}', "text", ["x"]),
+        ("a.json", '{"name": "set", "rows": [{"text": "x"}]}', "name", ["set"]),
+    ]:
+        assert [text for text, _ in read(save(tmp_path, name, content), text=column)] == texts
+
+
+def test_a_late_quote_in_a_tsv_never_merges_rows(tmp_path):
+    def read_after_a_mebibyte(*texts, start="plain"):
+        rows = [start, *["word " * 200] * 1100, *texts]
+        content = "id\ttext\n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(rows))
+        return [text for text, _ in read(save(tmp_path, "a.tsv", content))][1101:]
+
+    assert read_after_a_mebibyte('"open', "more") == ['"open', "more"]
+    for start in ["plain", '"a whole quotation"']:
+        with pytest.raises(InputError, match="line 1103 can be read in two ways"):
+            read_after_a_mebibyte('"open', "more", 'closed"', start=start)
 
 
 @pytest.mark.parametrize("label", ["null", '""', "NaN"])
@@ -227,13 +294,51 @@ def test_folders_and_globs(tmp_path):
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
     with pytest.warns(HooklineWarning, match=r"passed over: 1, such as .*notes\.log"):
         assert [text for text, _ in read(tmp_path)] == ["a/c.md", "b.txt", "odd[1].txt", "z"]
-    found = read(tmp_path / "*.log", tmp_path / "odd[1].txt", tmp_path / "notes.*")
+    found = read([tmp_path / "*.log", tmp_path / "odd[1].txt", tmp_path / "notes.*"])
     assert [text for text, _ in found] == ["notes.log", "odd[1].txt"]
+
+
+def test_what_describes_a_folder_of_shards_is_not_data(tmp_path):
+    for name in ["shards", "notes", "tokens"]:
+        save(tmp_path, f"{name}/README.md", "about")
+    for number in "01":
+        save(tmp_path, f"shards/{number}.jsonl.zst", zstd(f'{{"text": "{number}"}}'.encode()))
+    save(tmp_path, "shards/dataset_info.json", '{"description": "about"}')
+    assert read(tmp_path / "shards") == [("0", None), ("1", None)]
+    save(tmp_path, "tokens/a.bin", b"\1\0\2\0")
+    assert read(tmp_path / "tokens") == [([1, 2], None)]
+    save(tmp_path, "notes/a.md", "a")
+    save(tmp_path, "notes/weights.bin", b"\1\0\2\0")
+    with pytest.warns(HooklineWarning, match=r"such as .*weights\.bin"):
+        assert read(tmp_path / "notes") == [("about", None), ("a", None)]
+
+
+def test_what_was_read_is_said(tmp_path, capsys):
+    first, second = save(tmp_path, "a.csv", table()), save(tmp_path, "b.csv", table())
+    plain = save(tmp_path, "c.txt", "\x1b[31m" + "long " * 99)
+    with verbose():
+        assert read([first, second, plain])[-1][0] == plain.read_text()
+        documents = read_documents([[5, 6], [7], [8]], Reading())
+        next(documents)
+        documents.close()
+        read([{"messages": [{"role": "user", "content": "Hi"}], "input_ids": [1]}])
+    assert capsys.readouterr().err.splitlines() == [
+        "The data has a column 'label'. To store it, add --label-column label.",
+        f"Reading {first} as CSV, column 'text'. It starts: {RECORDS[0][0]!r}",
+        f"Reading {plain} as plain text. It starts: '\\x1b[31m{'long ' * 11}'",
+        "Documents read: 7.",
+        "Reading a list in memory. It starts: token ids [5, 6]",
+        "Documents read: 1, and no more were needed.",
+        "The data also has a column 'input_ids'. --text-column can choose it.",
+        "Reading a list in memory, column 'messages'. It starts: user: 'Hi'",
+        "Documents read: 1.",
+    ]
 
 
 def test_wrong_places_and_columns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    save(tmp_path, "other/a.bin", "")
+    save(tmp_path, "other/a.tar", "")
+    save(tmp_path, "other/README.md", "About the shards.")
     (tmp_path / "empty").mkdir()
     for place, message in [
         ("absent.txt", "not found"),
@@ -243,7 +348,7 @@ def test_wrong_places_and_columns(tmp_path, monkeypatch):
         ("", "not found"),
         ("*.csv", "No file matches"),
         ("empty", "it is empty"),
-        ("other", r"only other files, such as 'a\.bin'"),
+        ("other", r"only other files, such as 'a\.tar'"),
     ]:
         with pytest.raises(InputError, match=message):
             read(place)
@@ -252,38 +357,3 @@ def test_wrong_places_and_columns(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="no column 'nope', only 'id', 'text', 'label'"):
         read(save(tmp_path, "a.csv", table()), text="nope")
     assert read("a.csv", text="LABEL", label="Id") == [("a", "0"), ("b", "1"), ("a", "2")]
-
-
-def test_parquet(tmp_path, monkeypatch):
-    import pyarrow
-    import pyarrow.parquet
-
-    path = tmp_path / "a.parquet"
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(OBJECTS), path, row_group_size=2)
-    assert read(path, label="Label") == RECORDS
-    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with pytest.raises(MissingExtraError, match=r"\[datasets\]"):
-        read(path)
-
-
-def test_a_hub_data_set_is_streamed(tmp_path, monkeypatch):
-    import datasets
-
-    path, load, calls = save(tmp_path, "a.jsonl", JSONL), datasets.load_dataset, []
-
-    def from_our_file(name, config, *, split, streaming):
-        calls.append((name, config, split, streaming))
-        if name == "someone/absent":
-            raise FileNotFoundError("No such data set.")
-        options = {"data_files": {split: str(path)}, "cache_dir": str(tmp_path)}
-        return load("json", split=split, streaming=streaming, **options)
-
-    monkeypatch.setattr(datasets, "load_dataset", from_our_file)
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    assert read("someone/reviews", "someone/reviews:en:test", label="label") == RECORDS * 2
-    assert calls == [
-        ("someone/reviews", None, "train", True),
-        ("someone/reviews", "en", "test", True),
-    ]
-    with pytest.raises(InputError, match=r"not a file or folder.*No such data set"):
-        read("someone/absent")

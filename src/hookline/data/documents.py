@@ -1,88 +1,121 @@
-"""Reading documents from files, folders, globs and hub data sets, by the file's extension."""
+"""The documents of whatever the user gives as data, and a note of what was read."""
 
-import os
-import re
-from collections.abc import Callable, Generator, Iterable
-from functools import partial
-from itertools import groupby
+import dataclasses
+from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from hookline.data.arrow import read_hub, read_parquet
+from hookline._console import say
+from hookline.data.arrow import read_arrow, read_hub, read_parquet, read_saved
+from hookline.data.columns import Columns
 from hookline.data.decoding import read_chunks
-from hookline.data.files import absolute, find_files
+from hookline.data.files import absolute
+from hookline.data.in_memory import describe_memory, read_memory
 from hookline.data.json_records import read_json
-from hookline.data.records import Columns, Document, Reading, Record
+from hookline.data.places import PLAIN, SAVED, find_parts, format_of, is_hub_name, places_of
+from hookline.data.records import Document, Reading, Record
 from hookline.data.tables import read_table
+from hookline.data.token_files import read_token_file
 from hookline.errors import InputError
 
+__all__ = ["describe", "places_of", "read_documents"]
+
 _READERS: dict[str, Callable[[Path, Columns], Iterable[Record]]] = {
-    ".csv": read_table,
-    ".json": read_json,
-    ".jsonl": read_json,
-    ".ndjson": read_json,
-    ".parquet": read_parquet,
-    ".tsv": partial(read_table, usual_delimiter="\t"),
+    "Arrow": read_arrow,
+    "CSV": read_table,
+    "JSON": read_json,
+    "Parquet": read_parquet,
+    "TSV": read_table,
+    SAVED: read_saved,
 }
-_PLAIN = {".txt", ".text", ".md", ".rst"}
-_COMPRESSED = {".gz", ".bz2", ".xz"}
-_HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(:[^:/]*){0,2}")
+_CHARACTERS_SHOWN = 60
+_IDS_SHOWN = 8
 
 
-def places_of(data: Any) -> list[str] | None:
-    """The paths, globs and hub names that `data` gives, or None if it is data in memory."""
-    places = list(data) if isinstance(data, list | tuple) else [data]
-    if not places or not all(isinstance(place, str | os.PathLike) for place in places):
-        raise InputError(
-            f"data must be a path, a glob, a hub name or a list of them, not {data!r:.60}. "
-            "For batches that you have made yourself, use hookline.collect."
-        )
-    return [os.fspath(place) for place in places]
+class _Part(NamedTuple):
+    """One file, or anything else that is read as one."""
+
+    name: str
+    format: str | None
+    documents: Iterable[Document]
 
 
 def describe(data: Any) -> str:
     """What a store records as its data."""
-    return ", ".join(p if is_hub_name(p) else str(absolute(p)) for p in places_of(data) or [])
+    if (places := places_of(data)) is None:
+        return describe_memory(data)
+    return ", ".join(p if is_hub_name(p) else str(absolute(p)) for p in places)
 
 
 def read_documents(data: Any, reading: Reading) -> Generator[Document, None, None]:
     """The documents of `data`. Files are found now, but read only as the caller iterates."""
-    places = places_of(data) or []
-    columns = Columns(reading.text_column, reading.label_column)
-    parts: list[Path | str] = []
-    for on_hub, members in groupby(places, key=is_hub_name):
-        run = list(members)
-        parts += run if on_hub else find_files(run, _is_readable, "text files")
-    plain = [part for part in parts if isinstance(part, Path) and _format(part) not in _READERS]
-    if plain and (columns.label is not None or (columns.text and len(plain) == len(parts))):
+    columns = Columns(reading)
+    if (places := places_of(data)) is None:
+        documents = columns.documents(read_memory(data, columns))
+        return _reported([_Part(describe_memory(data), None, documents)], columns)
+    _check_encoding(reading.encoding)
+    parts = find_parts(places)
+    bare = [part for part in parts if isinstance(part, Path) and format_of(part) not in _READERS]
+    if bare and (reading.label_column is not None or (reading.text_column and bare == parts)):
         raise InputError(
-            f"{plain[0]} is read as plain text, which has no columns. Leave out --text-column and "
-            f"--label-column, or give only files that end in {', '.join(_READERS)}."
+            f"{bare[0]} is read as {format_of(bare[0])}, which has no columns. Leave out "
+            "--text-column and --label-column, or give only CSV, JSON, Parquet or Arrow files."
         )
-    return (document for part in parts for document in _read(part, columns))
+    return _reported((_read(part, columns) for part in parts), columns)
 
 
-def is_hub_name(place: str) -> bool:
-    """Whether `place` has the form owner/name, and is not more likely a mistyped path.
-
-    It is taken for a path if a folder `owner` exists here, or if it has a data file's extension.
-    """
-    match = _HUB_NAME.fullmatch(place)
-    return bool(match and not absolute(match[1]).exists() and not _is_readable(Path(place)))
-
-
-def _format(path: Path) -> str:
-    inner = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
-    return inner.suffix.lower()
+def _check_encoding(encoding: str | None) -> None:
+    try:
+        "a".encode("utf-8" if encoding is None else encoding)
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"--encoding is {encoding!r}, which Python does not know. Give a name such as utf-8, "
+            "utf-16, cp1252 or shift_jis."
+        ) from error
 
 
-def _is_readable(path: Path) -> bool:
-    return _format(path) in _READERS or _format(path) in _PLAIN
-
-
-def _read(part: Path | str, columns: Columns) -> Iterable[Document]:
+def _read(part: Path | str, columns: Columns) -> _Part:
     if isinstance(part, str):
-        return columns.documents(read_hub(part))
-    if reader := _READERS.get(_format(part)):
-        return columns.documents(reader(part, columns))
-    return [Document(str(part), read_chunks(part))]
+        return _Part(part, "a hub data set", columns.documents(read_hub(part)))
+    name, format, columns.chosen = str(part), format_of(part), None
+    if format == PLAIN:
+        return _Part(name, format, [Document(name, read_chunks(part, columns.reading.encoding))])
+    if format in _READERS:
+        return _Part(name, format, columns.documents(_READERS[format](part, columns)))
+    return _Part(name, format, read_token_file(part, columns.reading))
+
+
+def _reported(parts: Iterable[_Part], columns: Columns) -> Generator[Document, None, None]:
+    """Say how the data starts, once for each format and column, and at the end the count."""
+    count = 0
+    seen: set[tuple[str | None, str | None]] = set()
+    try:
+        for part in parts:
+            for document in part.documents:
+                if (part.format, columns.chosen) not in seen:
+                    seen.add((part.format, columns.chosen))
+                    document, start = _preview(document)
+                    how = f" as {part.format}" if part.format else ""
+                    how += "" if columns.chosen is None else f", column {columns.chosen!r}"
+                    say(f"Reading {part.name}{how}. It starts: {start}")
+                count += 1
+                yield document
+    except GeneratorExit:
+        say(f"Documents read: {count:,}, and no more were needed.")
+        raise
+    say(f"Documents read: {count:,}.")
+
+
+def _preview(document: Document) -> tuple[Document, str]:
+    """The start of a document for showing, and the document with what that took put back."""
+    if document.messages is not None:
+        turns = (f"{m['role']}: {m['content'][:_CHARACTERS_SHOWN]!r}" for m in document.messages)
+        return document, ", ".join(islice(turns, 2)) or "an empty conversation"
+    pieces: Iterator[Any] = iter(document.chunks if document.ids is None else document.ids)
+    head = list(islice(pieces, 1))
+    if document.ids is None:
+        start = repr("".join(head)[:_CHARACTERS_SHOWN])
+        return dataclasses.replace(document, chunks=chain(head, pieces)), start
+    start = f"token ids {head[0][:_IDS_SHOWN].tolist() if head else []}"
+    return dataclasses.replace(document, ids=chain(head, pieces)), start

@@ -21,17 +21,36 @@ def is_glob(place: str) -> bool:
     return any(sign in place for sign in "*?[")
 
 
-def find_files(places: Iterable[str], readable: Callable[[Path], bool], what: str) -> list[Path]:
-    """Each file once, in a fixed order. A folder gives its `readable` files, at any depth."""
+def is_saved_data_set(path: Path) -> bool:
+    """Whether `datasets` wrote this folder with `save_to_disk`. It is listed as if one file."""
+    marks = (["dataset_dict.json"], ["state.json", "dataset_info.json"])
+    return any(all(os.path.isfile(path / name) for name in names) for names in marks)  # noqa: PTH113
+
+
+def find_files(
+    places: Iterable[str],
+    readable: Callable[[Path], bool],
+    what: str,
+    sift: Callable[[list[Path]], tuple[list[Path], list[Path]]] | None = None,
+) -> list[Path]:
+    """Each file once, in a fixed order. A folder gives its `readable` files, at any depth.
+
+    Where a file's neighbours matter, `sift` divides a folder's files into those to read and those
+    to warn of.
+    """
     places = list(places)
     files: list[Path] = []
     others: list[Path] = []
     for path in (path for place in places for path in _matches(place)):
-        if not path.is_dir():
+        if not path.is_dir() or is_saved_data_set(path):
             files.append(path)
-            continue
-        for file in _walk(path, frozenset()):
-            (files if readable(file) else others).append(file)
+        elif sift:
+            taken, left = sift(list(_walk(path, frozenset())))
+            files += taken
+            others += left
+        else:
+            for file in _walk(path, frozenset()):
+                (files if readable(file) else others).append(file)
     if not files:
         held = f"only other files, such as {others[0].name!r}" if others else "it is empty"
         raise InputError(f"There are no {what} in {', '.join(places)}: {held}. Check --data.")
@@ -51,12 +70,15 @@ def _matches(place: str) -> list[Path]:
     if not is_glob(place):
         raise InputError(
             f"The data {place[:200]!r} was not found. Give a file, a folder, a glob, or a hub "
-            "data set as owner/name."
+            "data set as owner/name. In Python, texts may be given as {'text': [...]}."
         )
     pattern = os.path.expanduser(place)  # noqa: PTH111
     if found := glob.glob(pattern, recursive=True):  # noqa: PTH207
         return sorted(map(absolute, found))
-    raise InputError(f"No file matches {place!r}. Check the pattern and the current folder.")
+    raise InputError(
+        f"No file matches {place[:200]!r}. Check the pattern and the current folder. In Python, "
+        "texts may be given as {'text': [...]}."
+    )
 
 
 def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
@@ -69,7 +91,7 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
     for entry in entries:
         if entry.name.startswith(".") or entry.name.casefold() in _LITTER:
             continue
-        if entry.is_dir():
+        if entry.is_dir() and not is_saved_data_set(entry):
             yield from _walk(entry, ancestors | {real})
         else:
             yield entry

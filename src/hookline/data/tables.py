@@ -1,4 +1,4 @@
-"""Reading CSV and TSV files, with their delimiter, quoting and header row detected."""
+"""CSV and TSV files: one record for each row under the header."""
 
 import csv
 import re
@@ -8,82 +8,51 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hookline._console import say
+from hookline.data.columns import Columns
 from hookline.data.decoding import read_lines
 from hookline.data.labels import is_number
-from hookline.data.records import RECORD_LIMIT, Columns, Record, find_column, too_large
+from hookline.data.places import extension
+from hookline.data.records import RECORD_LIMIT, Record, too_large
 from hookline.errors import InputError
 
-_DELIMITERS = ",\t;|"
-_SAMPLE = 1 << 20  # Characters from which the layout is worked out.
-_HEADER_WITHIN = 20  # Rows.
-_ROWS_SEEN = 100
+_DELIMITERS = "\t;,|"  # Where a header has several, the first of these separates its names.
+_NO_DELIMITER = "\x1f"  # With one column, a comma in a row is part of its text.
+_HEADER_WITHIN = 20  # Lines.
+_LINES_AHEAD = 1000
 
 
 class _Header(NamedTuple):
-    """A row that might be the header. The first row with the highest `merit` is chosen."""
-
-    # Best first: it does both of the following; it names a text column; the rows below fit it.
-    merit: tuple[bool, ...]
     line: int
-    cells: list[str]
-    delimiter: str
-
-
-class _Layout(NamedTuple):
-    line: int  # The header's line number.
     names: list[str]
     dialect: dict[str, Any]
 
 
-def read_table(path: Path, columns: Columns, usual_delimiter: str = ",") -> Iterator[Record]:
+def read_table(path: Path, columns: Columns) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
-    lines = (line.lstrip("\ufeff\x1a") for line in read_lines(path))
-    sample = _take(lines)
-    if not any(line.strip(_DELIMITERS + ' "\n') for line in sample):
-        return
-    layout = _find_layout(path, sample, columns, usual_delimiter)
-    body = _rows(path, chain(sample[layout.line - 1 :], lines), layout.dialect, layout.line)
-    next(body)
-    text = None
-    for line, cells in body:
-        where = f"{path}, line {line}"
-        if len(cells) > 1 and _names(cells) == layout.names:  # A concatenated file's header.
-            continue
-        record = _record(cells, layout, where)
-        if text is None:
-            textual = [name for name, cell in record.items() if not is_number(cell.strip())]
-            text = columns.choose_text(layout.names, textual, f"{path}, line {layout.line}")
-            label = [find_column(columns.label, layout.names, where)] if columns.label else []
-        yield where, {name: record[name] for name in [text, *label]}
-
-
-def _take(lines: Iterator[str]) -> list[str]:
-    sample, size = [], 0
-    for line in lines:
-        sample.append(line)
-        if (size := size + len(line)) > _SAMPLE:
+    lines = (line.lstrip("\ufeff\x1a") for line in read_lines(path, columns.reading.encoding))
+    top: list[str] = []
+    while batch := list(islice(lines, _HEADER_WITHIN)):
+        top += batch
+        if any(line.strip(_DELIMITERS + ' "\n') for line in batch):
             break
-    return sample
-
-
-def _rows(
-    path: Path, lines: Iterable[str], dialect: dict[str, Any], first: int = 1
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, with the line that it starts on."""
-    reader = csv.reader(lines, **dialect)
-    line = first
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, cells
-            line = first + reader.line_num
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise too_large(f"{path}, line {line}") from error
-        raise InputError(
-            f"{path}, line {line}: a quoted cell is not closed properly ({error}). End it with a "
-            'quote, and write a quote inside it as two: "".'
-        ) from error
+    header = _find_header(path, top, columns)
+    if header is None:
+        return
+    width, needed = len(header.names), None
+    for line, cells in _body(path, chain(top[header.line :], lines), header):
+        where = f"{path}, line {line}"
+        if width > 1 and _names(cells) == header.names:  # A concatenated file's header.
+            continue
+        if not _fits(cells, header):
+            raise InputError(
+                f"{where}: this row has {len(cells)} cells, and the header on line {header.line} "
+                f"has {width}. Put quotes around a text that holds "
+                f"{header.dialect['delimiter']!r} or a line break, and remove rows that are not "
+                "records. If that line is not the header, name a column with --text-column."
+            )
+        record = dict(zip(header.names, cells, strict=False))
+        needed = needed or columns.needed(header.names, record, f"{path}, line {header.line}")
+        yield where, {name: record[name] for name in needed}
 
 
 def _names(cells: list[str]) -> list[str]:
@@ -93,88 +62,120 @@ def _names(cells: list[str]) -> list[str]:
     return names
 
 
-def _record(cells: list[str], layout: _Layout, where: str) -> dict[str, str]:
-    width = len(layout.names)
-    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-        raise InputError(
-            f"{where}: this row has {len(cells)} cells, and the header on line {layout.line} has "
-            f"{width}. Put quotes around a text that holds {layout.dialect['delimiter']!r} or a "
-            "line break, and remove rows that are not records."
-        )
-    return dict(zip(layout.names, cells, strict=False))
+def _fits(cells: list[str], header: _Header) -> bool:
+    return len(_names(cells)) <= len(header.names) <= len(cells)
 
 
-def _find_layout(path: Path, sample: list[str], columns: Columns, usual: str) -> _Layout:
-    """Try each delimiter, and take the header that names the text and fits the rows below it."""
-    stated = re.fullmatch(r'"?sep=([^"])"?\s*', sample[0])  # Excel may write this first line.
-    headers: list[_Header] = []
-    for delimiter in [stated[1]] if stated else dict.fromkeys(usual + _DELIMITERS):
-        rows = _rows(path, sample, {"delimiter": delimiter, "skipinitialspace": True})
-        headers += _headers(list(islice(rows, bool(stated), _ROWS_SEEN)), delimiter, columns)
-    if not headers:
-        raise InputError(f"{path} has no header row. Add one that names the column 'text'.")
-    header = max(headers, key=lambda header: header.merit)
-    names = _names(header.cells)
-    named = columns.text is not None or any(map(columns.names_text, names))
-    if not named and (len(names) == 1 or any(map(is_number, names))):
-        raise InputError(
-            f"{path}, line {header.line}: {header.delimiter.join(names)[:60]!r} may not be a "
-            "header. If it is, choose with --text-column; if not, add one that names the "
-            "column 'text'."
-        )
-    if header.line > 1 + bool(stated):
-        say(f"{path}: the header is on line {header.line}, and the lines above it are not read.")
-    if len(header.cells) == 1:  # With one column, a comma in a row is part of its text.
-        dialect = {**_dialect(path, sample[header.line - 1 :], usual), "delimiter": "\x1f"}
-    else:
-        dialect = _dialect(path, sample[header.line - 1 :], header.delimiter)
-    return _Layout(header.line, names, dialect)
-
-
-def _headers(
-    rows: list[tuple[int, list[str]]], delimiter: str, columns: Columns
-) -> Iterator[_Header]:
-    widest_above = 0
-    for index, (line, cells) in enumerate(rows[:_HEADER_WITHIN]):
-        names = _names(cells)
-        below = [row for _, row in rows[index + 1 :]]
-        fitting = sum(len(_names(row)) <= len(names) <= len(row) for row in below)
-        fits = 2 * fitting >= len(below) and (bool(below) or index == 0)
-        if len(names) > widest_above:
-            named = any(map(columns.names_text, names))
-        else:
-            # A row no wider than one above it is probably data, where a cell that says "review"
-            # means nothing. Only "text", or the name that the user gave, makes it a header.
-            named = any(map(Columns(columns.text or "text").names_text, names))
-            named = named and not any(map(is_number, names))
-        yield _Header((named and fits, named, fits and len(names) > 1), line, cells, delimiter)
-        widest_above = max(widest_above, len(names))
-
-
-def _dialect(path: Path, sample: list[str], delimiter: str) -> dict[str, Any]:
-    # A space after the delimiter belongs to the text, unless the header has one too.
-    spaced = f"{delimiter} " in sample[0]
-    dialect = {"delimiter": delimiter, "skipinitialspace": spaced, "strict": True}
-    tabs = {line.count("\t") for line in sample if line.strip()}
-    if delimiter == "\t" and len(tabs) == 1:
-        # Many TSV files quote nothing, and a quote there is just a character.
-        cells = (cell for line in sample for cell in line.rstrip("\n").split("\t"))
-        opened = [cell for cell in cells if cell.startswith('"')]
-        whole = all(re.fullmatch(r'"[^"]*(""[^"]*)*"', cell) for cell in opened)
-        widths = set() if whole else _widths(path, sample, dialect)
-        if tabs != {0} and widths == {count + 1 for count in tabs}:
-            raise InputError(
-                f"{path} can be read in two ways: a cell starts with a quote that is closed on a "
-                "later line, yet every line is also a whole row. Save it as CSV or JSON Lines."
-            )
-        if not whole and (tabs != {0} or not widths):
-            return {**dialect, "quoting": csv.QUOTE_NONE}
-    return dialect
-
-
-def _widths(path: Path, sample: list[str], dialect: dict[str, Any]) -> set[int]:
-    """The rows' numbers of cells under `dialect`, or none if it cannot parse them."""
+def _as_header(top: list[str], index: int, delimiters: str) -> _Header:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(delimiters)
     try:
-        return {len(cells) for _, cells in _rows(path, sample, dialect)}
-    except InputError:
-        return set()
+        delimiter = sniffer.sniff(top[index][:1000], delimiters).delimiter
+    except csv.Error:  # The line has none of them.
+        delimiter = _NO_DELIMITER
+    # A space after the delimiter belongs to the text, unless the header has one too.
+    spaced = f"{delimiter} " in top[index]
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
+    reader = csv.reader(top[index:], **dialect)
+    names = _names(next(reader))
+    return _Header(index + reader.line_num, names, dialect)
+
+
+def _find_header(path: Path, top: list[str], columns: Columns) -> _Header | None:
+    """The first row that names the text and is under nothing but titles, or else the first."""
+    stated = top and re.fullmatch(r'"?sep=([^"])"?\s*', top[0])  # Excel may write this first line.
+    delimiters = stated[1] if stated else _DELIMITERS
+    rows = [_as_header(top, index, delimiters) for index in range(bool(stated), len(top))]
+    if not (rows := [row for row in rows if row.names]):
+        return None
+    named = [row for row in rows if any(map(columns.names_document, row.names))]
+    if columns.reading.text_column is not None:
+        found = named or rows[:1]
+    else:
+        found = [row for row in named if _is_under_titles(row, rows)]
+        if not found and not any("text" in row.names for row in named if _has_only_words(row)):
+            found = [row for row in rows if len(row.names) > 1][:1]
+            found = [row for row in found if _has_only_words(row)]
+    if not found:
+        raise InputError(
+            f"{path}, line {rows[0].line}: {top[rows[0].line - 1].strip()!r:.60} may not be a "
+            "header. Name the column of the text with --text-column, or if there is no header, "
+            "add one that names the column 'text'."
+        )
+    header = max(found, key=lambda row: len(row.names) > 1)  # A title may be the one word "Text".
+    if header is not rows[0]:
+        say(f"{path}: the header is on line {header.line}, and the lines above it are not read.")
+    return header
+
+
+def _has_only_words(row: _Header) -> bool:
+    return not any(map(is_number, row.names))
+
+
+def _is_under_titles(row: _Header, rows: list[_Header]) -> bool:
+    """A row of words that is as wide as `row` is no title: it may be the header, and `row` data."""
+    above = [other for other in rows if other.line < row.line]
+    if not above or ([len(other.names) for other in above] == [1] and row.line > above[0].line + 1):
+        return True
+    rivals = (other for other in above if len(other.names) >= len(row.names))
+    return _has_only_words(row) and not any(map(_has_only_words, rivals))
+
+
+def _body(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """The rows under the header. Many TSV files quote nothing: a quote is then a character."""
+    delimiter = header.dialect["delimiter"]
+    if delimiter != "\t" and (delimiter, extension(path)) != (_NO_DELIMITER, ".tsv"):
+        yield from _rows(path, lines, header.line + 1, header.dialect)
+        return
+
+    def are_rows(lines: Iterable[str]) -> bool:
+        return all(_fits(line.split(delimiter), header) for line in lines if line.strip())
+
+    # The two readings agree until a cell starts with a quote, so the lines from there decide.
+    for first, line in enumerate(lines, header.line + 1):
+        if re.search('(^|\t) *"', line):
+            break
+        yield from _rows(path, [line], first, header.dialect)
+    else:
+        return
+    ahead = [line, *islice(lines, _LINES_AHEAD)]
+    may_be_unquoted = are_rows(ahead)
+    unquoted = may_be_unquoted and not _parses(ahead, header)
+    dialect = {**header.dialect, "quoting": csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL}
+    for number, cells in _rows(path, chain(ahead, lines), first, dialect):
+        spanned = delimiter.join(cells).split("\n")
+        if may_be_unquoted and len(spanned) > 1 and are_rows(spanned):
+            raise InputError(
+                f"{path}, line {number} can be read in two ways: a cell starts with a quote that "
+                "is closed on a later line, yet every line is also a whole row. Save the file as "
+                "CSV or JSON Lines."
+            )
+        yield number, cells
+
+
+def _parses(lines: list[str], header: _Header) -> bool:
+    try:
+        rows = list(csv.reader(lines, **header.dialect, strict=True))
+    except csv.Error:
+        return False
+    return all(_fits(cells, header) for cells in rows if _names(cells))
+
+
+def _rows(
+    path: Path, lines: Iterable[str], first: int, dialect: dict[str, Any]
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with the line that it starts on."""
+    reader = csv.reader(lines, **dialect, strict=True)
+    line = first
+    try:
+        for cells in reader:
+            if _names(cells):
+                yield line, cells
+            line = first + reader.line_num
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large(f"{path}, line {line}") from error
+        raise InputError(
+            f"{path}, line {line}: a quoted cell is not closed properly ({error}). End it with a "
+            'quote, and write a quote inside it as two: "".'
+        ) from error
