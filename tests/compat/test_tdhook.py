@@ -386,6 +386,12 @@ def test_hooks_fill_the_cache_that_a_reference_was_last_given(td, model, x, kind
         proxy.resolve()
 
 
+def test_a_path_may_lead_through_a_module_that_was_never_initialised(td):
+    bare = nn.Module.__new__(nn.Module)
+    vars(bare)["names"] = ["a", "b"]
+    assert td.resolve_submodule_path(bare, "names[1]") == "b"
+
+
 def test_a_path_becomes_a_module_name_where_it_has_one(td):
     named = ["h[3].mlp", "experts['a'][0]", "<odd/one>.fc", ".h.0", ""]
     assert list(map(td.submodule_path_to_name, named)) == [

@@ -36,6 +36,10 @@ def fill_pt_folder(
         raise InputError('Several ranks cannot write format="pt". Use format="store".')
     if overwrite:
         check_replaceable(root, _WHAT, chunk_files)
+    elif (root / "0.pt").exists() and chunk_files(root):
+        raise InputError(
+            f"{root} already holds chunks. Choose a new folder, or give overwrite=True."
+        )
     else:
         check_folder(root, _WHAT)
     chunks = samples = 0

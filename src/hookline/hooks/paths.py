@@ -106,7 +106,7 @@ def _follow(parent: Any, step: Step) -> Any:
         return getattr(parent, step)
     # A child of a ModuleDict may share its name with a method, such as `keys`.
     for layer in wrapper_chain(parent):
-        if (child := layer._modules.get(step)) is not None:
+        if (child := getattr(layer, "_modules", {}).get(step)) is not None:
             return child
     return getattr(parent if hasattr(parent, step) else unwrap(parent), step)
 
