@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -49,7 +49,7 @@ class TensorDictRef:
         return self._cache
 
 
-Cache = TensorDictBase | MutableWeakRef | TensorDictRef
+Cache: TypeAlias = TensorDictBase | MutableWeakRef | TensorDictRef
 
 
 def _resolved(cache: Cache) -> TensorDictBase:

@@ -43,8 +43,9 @@ def train(
                 source.verify()
             if sweep is not None:
                 claim_folder(sweep, "a sweep of SAEs", mark=".hookline-sweep")
-            for folder in (job.folder for job in jobs if job.folder and options.overwrite):
-                discard(folder, "a training run", run_folder.training_files)
+            for job in jobs:
+                if options.overwrite and job.folder is not None:
+                    discard(job.folder, "a training run", run_folder.training_files)
 
     with ExitStack() as stack:
         # The caller may be inside inference mode or autocast, and neither suits a trainer.

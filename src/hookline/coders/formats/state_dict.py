@@ -57,7 +57,7 @@ def write(sae: Coder, path: Path) -> None:
             f"{path} exists and is not a saved SAE, so it was left as it is. Choose another name."
         )
     weights = {name: tensor.to("cpu", copy=True) for name, tensor in sae.state_dict().items()}
-    content = {
+    content: dict[str, Any] = {
         "config": sae.config.model_dump(),
         "state_dict": dict(weights),
         "provenance": sae.provenance.model_dump(),
