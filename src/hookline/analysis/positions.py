@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -67,8 +67,10 @@ class OrdinaryPositions:
     def __init__(
         self, model: nn.Module, site: str, skip_first: bool, skip_tokens: Iterable[int] | None
     ) -> None:
-        self.model, self.site = unwrap(model), find_sites(model, site)[0]
-        self.readers = token_readers(self.model, self.site.module)
+        self.site = find_sites(model, site)[0]
+        readers = token_readers(unwrap(model), self.site.module)
+        self.readers = readers or []
+        self._watched = [unwrap(model)] if readers == [] else self.readers
         self.skip_first = skip_first
         self.skip_tokens = (
             configured_special_ids(model) if skip_tokens is None else list(skip_tokens)
@@ -80,7 +82,7 @@ class OrdinaryPositions:
     @contextmanager
     def watch(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for reader in self.readers or [self.model]:
+            for reader in self._watched:
                 stack.enter_context(register_hook_to_module(reader, self._note, "fwd_pre_kwargs"))
             yield
 
@@ -88,24 +90,28 @@ class OrdinaryPositions:
         names = inspect.signature(module.forward).parameters
         inputs = dict(zip(names, args, strict=False), **kwargs)
         tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
-        first = next(iter(tensors.values()), None)
-        if not self.readers and first is not None and _could_be_ids(first):
-            tensors["input_ids"] = first  # A plain module may call them anything.
-        elif "input_ids" not in tensors and self._was_handed_down(module):
+        if not self.readers:
+            # A plain module may call its token ids anything.
+            first = next(iter(tensors.values()), None)
+            self.inputs = tensors | {"input_ids": first} if _could_be_ids(first) else {}
+            return
+        if "input_ids" not in tensors and self._was_handed_down(module, tensors):
             # A model that also takes images embeds the tokens itself, and gives its language model
             # neither their ids nor, in some families, the mask as it came.
-            flat = {name: value for name, value in self.inputs.items() if value.ndim == 2}
-            tensors = tensors | flat
+            tensors |= {name: value for name, value in self.inputs.items() if value.ndim == 2}
         self.inputs, self._noted_by = tensors, module
         # Count now: by the time the site runs, earlier layers have added this pass to the cache.
-        self.seen = cached_tokens(inputs) if self.readers else 0
+        self.seen = cached_tokens(inputs)
 
-    def _was_handed_down(self, module: nn.Module) -> bool:
-        """Whether the inputs noted last are those of this same pass and sequence, further out."""
-        outer = self.readers[: self.readers.index(module)] if self.readers else []
-        return self._noted_by in outer and not any(
-            "decoder_input_ids" in inspect.signature(one.forward).parameters for one in outer
-        )
+    def _was_handed_down(self, module: nn.Module, tensors: dict[str, Tensor]) -> bool:
+        """Whether the module was given the embeddings of the ids that were noted last."""
+        outer = self.readers[: self.readers.index(module)]
+        ids, embedded = self.inputs.get("input_ids"), tensors.get("inputs_embeds")
+        if self._noted_by not in outer or ids is None or embedded is None:
+            return False
+        # The ids that an encoder-decoder is given are not its decoder's.
+        names = (inspect.signature(one.forward).parameters for one in outer)
+        return ids.shape == embedded.shape[:2] and not any("decoder_input_ids" in n for n in names)
 
     def chosen(self, x: Tensor) -> Tensor:
         if x.ndim == 2:
@@ -141,7 +147,7 @@ class OrdinaryPositions:
                         HooklineWarning,
                         stacklevel=2,
                     )
-            elif len(x) == tokens.shape[:2].numel():
+            elif len(x) == tokens.shape[:2].numel() and (self.readers or tokens.shape[1] > 1):
                 # Routers, and OPT's MLP, merge the batch and position axes.
                 return self.chosen(x.unflatten(0, tokens.shape[:2])).flatten()
         return x.new_ones(len(x), dtype=torch.bool)
@@ -163,5 +169,5 @@ class OrdinaryPositions:
         return value.to(x.device)
 
 
-def _could_be_ids(value: Tensor) -> bool:
-    return value.ndim == 2 and value.dtype in (torch.int32, torch.int64)
+def _could_be_ids(value: Tensor | None) -> TypeGuard[Tensor]:
+    return value is not None and value.ndim == 2 and value.dtype in (torch.int32, torch.int64)

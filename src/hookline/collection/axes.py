@@ -63,8 +63,8 @@ def _with_own_positions(site: Site, value: Tensor, batch: Batch) -> Tensor:
             "holds the experts."
         )
     # Routers, and OPT's MLP, work on (samples * positions, width).
-    if value.ndim == 2 and length and len(value) == count * length:
-        return value if length == 1 and batch.mask is None else value.unflatten(0, (count, length))
+    if value.ndim == 2 and length and length > 1 and len(value) == count * length:
+        return value.unflatten(0, (count, length))
     # A decoder that is given only its start token has one row for each sample.
     if batch.mask is not None and "decoder_input_ids" in batch.kwargs and value.ndim == 3:
         return value[:, 0] if value.shape[1] == 1 != length else value
@@ -103,6 +103,8 @@ def _samples_come_second(site: Site) -> bool:
 
 def by_position(site: Site, value: Tensor, batch: Batch, *, patches: bool) -> Tensor:
     """(samples, ...) as (samples, positions, ...)."""
+    if value.ndim == 2 and _length(batch) == 1:
+        return value[:, None]  # With one position, merging it with the samples leaves no trace.
     if value.ndim < 3:
         raise InputError(
             f"Site {site.name!r} has shape {tuple(value.shape)}, with no axis of positions. Choose "

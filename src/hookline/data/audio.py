@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hookline._console import first_line
+from hookline._console import first_line, progress
 from hookline._extras import import_extra
 from hookline.data.folders import Folder
 from hookline.errors import HooklineWarning, InputError
@@ -49,23 +49,16 @@ class AudioSource:
         self._padded: int | None = getattr(model.processor, "n_samples", None)
         folder = Folder(places, _AUDIO_FILE, "recordings")
 
-        limit, self.rows = options["tokens"], 0
-        clips: list[_Clip] = []
-        for clip in (clip for file in folder.shuffled() for clip in self._cut(file)):
-            if limit and not options["whole_documents"]:
-                clip = clip._replace(frames=min(clip.frames, limit - self.rows))
-            clips.append(clip)
-            self.rows += clip.frames
-            if limit and self.rows >= limit:
-                break
-        self._clips = sorted(clips)
-        self.samples, self.exhausted = len(clips), limit is not None and self.rows < limit
+        limit = options["tokens"]
+        self._clips = clips = sorted(self._draw(folder.shuffled(), limit or math.inf))
+        self.samples, self.rows = len(clips), sum(clip.frames for clip in clips)
+        self.exhausted = limit is not None and self.rows < limit
 
         files = sorted({clip.file for clip in clips})
         self.items = [str(file) for file in files]
         self._numbers = {file: number for number, file in enumerate(files)}
         self.labels, self._targets = folder.labels(files)
-        self.fingerprint = folder.survey(files, model.processor.to_json_string(), _check)
+        self.fingerprint = folder.fingerprint(files, model.processor.to_json_string())
         self._batches = list(self._group())
         if options["whole_documents"] and (long := {clip.file for clip in clips if clip.start}):
             message = (
@@ -74,9 +67,19 @@ class AudioSource:
             )
             warnings.warn(message, HooklineWarning, stacklevel=3)
 
+    def _draw(self, files: list[Path], wanted: float) -> Iterator[_Clip]:
+        """Clips until they have `wanted` frames. The last is cut to fit, unless it is pooled."""
+        with progress("Checking recordings", len(files)) as advance:
+            for file in files:
+                for clip in self._cut(file):
+                    fits = clip.frames <= wanted or self.options["whole_documents"]
+                    yield clip if fits else clip._replace(frames=int(wanted))
+                    if (wanted := wanted - clip.frames) <= 0:
+                        return
+                advance(1)
+
     def _cut(self, file: Path) -> Iterator[_Clip]:
-        with _opened(file) as sound:
-            length, rate = sound.frames, sound.samplerate
+        length, rate = _measure(file)
         step = (self._padded or _CLIP_SECONDS * self._rate) * rate // self._rate
         for start in range(0, max(length, 1), step):
             stop = min(start + step, length)
@@ -149,21 +152,23 @@ def _opened(file: Path) -> Iterator[Any]:
         ) from error
 
 
-def _check(file: Path) -> None:
+def _measure(file: Path) -> tuple[int, int]:
+    """Its length and rate. It is decoded, since an MP3 file's header may only guess the length."""
     with _opened(file) as sound:
-        decoded = 0
+        length = 0
         while len(block := sound.read(1 << 20, dtype="float32")):
             if not np.isfinite(block).all():
                 raise ValueError("it holds NaN or infinite values")
-            decoded += len(block)
-        if decoded != sound.frames:
-            raise ValueError(f"it ends after {decoded:,} of its {sound.frames:,} samples")
+            length += len(block)
+        return length, sound.samplerate
 
 
 def _read(clip: _Clip, rate: int) -> np.ndarray:
     """The mean of the clip's channels, at `rate` samples a second."""
     signal = import_extra("scipy.signal", "soundfile", "Reading audio")
     with _opened(clip.file) as sound:
-        sound.seek(clip.start)
-        channels = sound.read(clip.stop - clip.start, dtype="float32", always_2d=True)
-        return signal.resample_poly(channels.mean(1), rate, sound.samplerate)
+        # An MP3 decoder is wrong for a moment after a seek, so start a second early.
+        early = min(clip.start, sound.samplerate)
+        sound.seek(clip.start - early)
+        channels = sound.read(early + clip.stop - clip.start, dtype="float32", always_2d=True)
+        return signal.resample_poly(channels[early:].mean(1), rate, sound.samplerate)

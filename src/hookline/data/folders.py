@@ -2,14 +2,12 @@
 
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import xxhash
 from torch import Tensor
 
-from hookline._console import progress
 from hookline._sealed import file_checksum
 from hookline.data.files import find_files
 from hookline.data.labels import Labels
@@ -52,12 +50,9 @@ class Folder:
         ids = labels.encode([self._names[file].parts[0] for file in chosen])
         return labels.names, torch.from_numpy(ids)
 
-    def survey(self, chosen: list[Path], preparation: str, read: Callable[[Path], object]) -> str:
-        """`read` every file, so that a broken one is found before the model runs, and hash them."""
+    def fingerprint(self, chosen: list[Path], preparation: str) -> str:
+        """A hash of the files' names and contents, and of how they are prepared."""
         digest = xxhash.xxh3_64(preparation.encode())
-        with progress(f"Checking {self._what}", len(chosen)) as advance:
-            for file in chosen:
-                read(file)
-                digest.update(os.fsencode(self._names[file]) + b"\0" + file_checksum(file).encode())
-                advance(1)
+        for file in chosen:
+            digest.update(os.fsencode(self._names[file]) + b"\0" + file_checksum(file).encode())
         return digest.hexdigest()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hookline._console import progress
 from hookline.data.folders import Folder
 from hookline.data.pictures import read_image, to_pixels
 from hookline.errors import InputError
@@ -54,7 +55,12 @@ class ImageSource:
             self.rows = min(self.rows, limit)
 
         self.labels, self._targets = folder.labels(files)
-        self.fingerprint = folder.survey(files, model.processor.to_json_string(), read_image)
+        self.fingerprint = folder.fingerprint(files, model.processor.to_json_string())
+        # Decode every image now, so that a broken one is found before the model runs.
+        with progress("Checking images", len(files)) as advance:
+            for file in files:
+                read_image(file)
+                advance(1)
 
     def __len__(self) -> int:
         return math.ceil(self.samples / self._batch_size)

@@ -58,8 +58,7 @@ class Checkpoint:
         if self.base:
             files = [folder / ADAPTER_CONFIG, *sorted(folder.glob("adapter_model.*"))]
             return json_checksum([self.base.revision, *map(file_checksum, files)])
-        weights = sorted(file for pattern in _WEIGHT_FILES for file in folder.glob(pattern))
-        return json_checksum([file_checksum(file) for file in [folder / _CONFIG, *weights]])
+        return json_checksum(list(map(file_checksum, [folder / _CONFIG, *_weight_files(folder)])))
 
     def file(self, name: str) -> Path | None:
         """One of its files, downloaded if need be. None if it is not to be had."""
@@ -156,13 +155,18 @@ def _find(name_or_folder: PathLike, revision: str | None) -> tuple[str, str | No
         config = _download_config(name, revision)
         # The hub's cache keeps each file in a folder that is named after the commit.
         return name, config.parent.name, config
-    for config in (path / ADAPTER_CONFIG, path / _CONFIG):
-        if config.is_file():
-            return str(path.resolve()), None, config
+    if (path / ADAPTER_CONFIG).is_file() and not _weight_files(path):
+        return str(path.resolve()), None, path / ADAPTER_CONFIG
+    if (path / _CONFIG).is_file():
+        return str(path.resolve()), None, path / _CONFIG
     raise InputError(
         f"{name} is not a model's folder: it has no config.json. "
         "Give the folder that `save_pretrained` wrote, or a hub name."
     )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(file for pattern in _WEIGHT_FILES for file in folder.glob(pattern))
 
 
 def origin(config: Any, revision: str | None, *, trusted: bool) -> Checkpoint | None:

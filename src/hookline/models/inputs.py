@@ -148,7 +148,9 @@ def vocabulary(model: Pretrained) -> int:
     """How many token ids the model has embeddings for."""
     if is_plain(model.module):
         return model.observed.vocabulary or len(model.need_tokenizer())
-    return len(trunk(model.module).get_input_embeddings().weight)
+    if not hasattr(model.module, "get_input_embeddings"):  # It is a part of a model.
+        return model.module.config.get_text_config().vocab_size
+    return len(model.module.get_input_embeddings().weight)
 
 
 def find_patches(model: Pretrained, pixels: Tensor) -> dict[str, Any] | None:

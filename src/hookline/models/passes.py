@@ -11,10 +11,20 @@ from hookline.hooks.sites import Site
 from hookline.parallel import unwrap
 
 
-def token_readers(model: nn.Module, site: nn.Module) -> list[nn.Module]:
-    """The modules around the site that take `input_ids`, from the outermost to the innermost."""
-    around = [part for part in model.modules() if any(inner is site for inner in part.modules())]
-    return [part for part in around if "input_ids" in inspect.signature(part.forward).parameters]
+def token_readers(model: nn.Module, site: nn.Module) -> list[nn.Module] | None:
+    """The modules around the site that take `input_ids`, from the outermost to the innermost.
+
+    None inside a part that reads images or sound, even if the model around it reads tokens too.
+    """
+    readers: list[nn.Module] | None = []
+    for part in model.modules():
+        if any(inner is site for inner in part.modules()):
+            takes = inspect.signature(part.forward).parameters
+            if "input_ids" in takes:
+                readers = [*(readers or []), part]
+            elif takes.keys() & {"pixel_values", "input_features", "input_values"}:
+                readers = None
+    return readers
 
 
 def active_stream(site: Site) -> int | None:
