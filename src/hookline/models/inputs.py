@@ -8,11 +8,12 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
+from hookline.errors import InputError
 from hookline.hooks import values
 from hookline.hooks.modes import evaluating
 from hookline.models.batch import Batch
 from hookline.models.hub import quiet
-from hookline.models.parts import trunk
+from hookline.models.parts import Tower, trunk
 from hookline.models.plain import Observed, input_name, is_plain
 
 # A model with two towers takes "text and images" until one of them is chosen.
@@ -71,6 +72,7 @@ def max_context(model: Pretrained) -> int | None:
 
 def example(model: Pretrained) -> Batch:
     """A batch of one small input. Like every batch, it is on the CPU until it is run."""
+    _check_one_input(model)
     if model.kind == "text":
         ids = [0, 1, 1] if model.tokenizer is None else model.tokenizer.encode("A small example.")
         return pad(model, [torch.tensor(ids[: max_context(model)])])
@@ -82,6 +84,18 @@ def example(model: Pretrained) -> Batch:
     else:
         main = sound_input(model, [[0.0] * model.processor.sampling_rate])
     return Batch(kwargs=arguments(model, main), documents=torch.zeros(1, dtype=torch.int64))
+
+
+def _check_one_input(model: Pretrained) -> None:
+    module = trunk(model.module) if isinstance(model.module, Tower) else model.module
+    supplied = (input_name(model.module), "attention_mask", "decoder_input_ids")
+    for name, one in inspect.signature(module.forward).parameters.items():
+        optional = one.default is not one.empty or one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+        if not optional and name not in supplied:
+            raise InputError(
+                f"{model.name} also needs {name!r}, which Hookline cannot prepare. Pass the model "
+                "and your own batches to hookline.collect."
+            )
 
 
 def sound_input(model: Pretrained, clips: Sequence[Any]) -> Tensor:
@@ -158,6 +172,7 @@ def find_patches(model: Pretrained, pixels: Tensor) -> dict[str, Any] | None:
 
     `pixels` is (1, channels, height, width). None if the model does not keep one grid throughout.
     """
+    _check_one_input(model)
     config = getattr(model.module, "config", None)
     if not (size := getattr(config, "patch_size", None)):
         return None

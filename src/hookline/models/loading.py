@@ -102,8 +102,9 @@ def _from_memory(module: Any, revision: str | None, trusted: bool) -> LoadedMode
     module, recipe = unwrap(module), None
     # A SentenceTransformer has its tokenizer with it, as do the models of some other libraries.
     tokenizer = getattr(module, "tokenizer", None)
-    if isinstance(module, nn.Sequential) and hasattr(next(module.children(), None), "auto_model"):
-        recipe, module = recipe_in_memory(module), unwrap(module[0].auto_model)
+    first = next(module.children(), None) if isinstance(module, nn.Sequential) else None
+    if (transformer := getattr(first, "auto_model", None)) is not None:
+        recipe, module = recipe_in_memory(module), unwrap(transformer)
     if hasattr(module, "get_base_model") and hasattr(module, "peft_config"):
         module = unwrap(adapted_model(module))
     checkpoint = None if is_plain(module) else origin(module.config, revision, trusted=trusted)
