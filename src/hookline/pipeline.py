@@ -1,32 +1,41 @@
 """The whole job: text or images in, an evaluated SAE and its report out."""
 
+import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import pydantic
 
 from hookline import models
 from hookline._arguments import optional_whole_number, whole_number
 from hookline._console import say
+from hookline._display import html_table, one_line
 from hookline._files import PathLike, as_path, claim_folder
+from hookline._replacing import check_replaceable
 from hookline._sealed import file_checksum, read_sealed, write_sealed
 from hookline.analysis.evaluation import Evaluation, evaluate, outlier_warning
 from hookline.analysis.highlights import Highlight
 from hookline.coders import SparseAutoencoder, SparseAutoencoderConfig
 from hookline.coders.architectures import architecture_named
 from hookline.collection import collect_from
+from hookline.data.parts import choose_part
 from hookline.defaults import MODEL, RUN_TOKENS
 from hookline.errors import DamagedFileError, HooklineWarning, InputError
 from hookline.hooks import expand_sites
 from hookline.kernels import kernels_for
 from hookline.pages.report import write_report
+from hookline.pages.report.page import inline
 from hookline.parallel import get_global_communicator, training_device
 from hookline.store.codecs import DTypeLike
+from hookline.store.manifest import store_files
 from hookline.store.trees import digest
 from hookline.training import choose_config, train_sae
+from hookline.training.run_folder import training_files
+
+_MARK, _FINDINGS = ".hookline-run", "findings.json"
 
 
 class RunResult(NamedTuple):
@@ -37,6 +46,16 @@ class RunResult(NamedTuple):
     report: Path
     evaluation: Evaluation
     highlights: list[Highlight]
+
+    def _paths(self) -> dict[str, str]:
+        return {"store": str(self.store), "sae": str(self.sae), "report": str(self.report)}
+
+    def __repr__(self) -> str:
+        return one_line("RunResult", **self._paths(), evaluation=self.evaluation)
+
+    def _repr_html_(self) -> str:
+        paths = html_table("Run", self._paths().items())
+        return paths + self.evaluation._repr_html_() + (inline(self.report) or "")
 
 
 class _Findings(pydantic.BaseModel, frozen=True):
@@ -49,8 +68,8 @@ class _Findings(pydantic.BaseModel, frozen=True):
 
 def run(
     out: PathLike,
-    model: "PathLike | models.LoadedModel" = MODEL,
-    data: PathLike | Sequence[PathLike] | None = None,
+    model: "models.AnyModel" = MODEL,
+    data: Any = None,
     *,
     site: str | None = None,
     tokens: int = RUN_TOKENS,
@@ -66,19 +85,40 @@ def run(
     kernels: str = "auto",
     model_dtype: DTypeLike = None,
     max_norm: float | None = None,
+    tokenizer: Any = None,
+    context: int | None = None,
+    roles: str | Sequence[str] | None = None,
+    pack: bool = False,
+    mix: Sequence[float] | Mapping[str, float] | None = None,
+    encoding: str | None = None,
+    token_dtype: str | None = None,
+    tower: str | None = None,
+    trust_remote_code: bool = False,
+    device_map: Any = None,
+    overwrite: bool = False,
 ) -> RunResult:
     """Collect, train, evaluate and report into the folder `out`, skipping what is finished.
 
-    `model` is a hub name, a folder or what `load_model` returns. The other arguments are those of
-    `collect_from` and `train_sae`.
+    The arguments are those of `collect_from` and `train_sae`. With `overwrite`, nothing is skipped.
     """
     root, comm = as_path(out), get_global_communicator()
     store, folder, page = root / "store", root / "sae", root / "report.html"
     with comm.agree():
-        if device is None and isinstance(model, models.LoadedModel):
-            device = str(model.device)
+        if device is None and not isinstance(model, str | os.PathLike):
+            device = str(models.as_loaded(model, tokenizer=tokenizer).device)
         _check_training(architecture, latents, k, rows, seed, kernels, device)
-        loaded = models.as_loaded(model, device=device, dtype=model_dtype)
+        if overwrite:
+            check_replaceable(root, "a run", _run_files)
+        loaded = models.as_loaded(
+            model,
+            device=device,
+            dtype=model_dtype,
+            tokenizer=tokenizer,
+            tower=tower,
+            trust_remote_code=trust_remote_code,
+            device_map=device_map,
+        )
+        loaded, _ = choose_part(loaded, data, site, None)
         sites = expand_sites(loaded.module, site or loaded.default_site())
         if len(sites) > 1:
             raise InputError(
@@ -86,28 +126,54 @@ def run(
                 "`hookline collect` and then `hookline train`."
             )
         if comm.get_rank() == 0:
-            claim_folder(root, "a run", mark=".hookline-run")
+            claim_folder(root, "a run", mark=_MARK)
     say(f"Collecting {sites[0]} of {loaded.name}.")
-    collect_from(
-        loaded,
-        data,
-        out=store,
-        sites=sites,
-        tokens=tokens,
-        text_column=text_column,
-        label_column=label_column,
-        dtype=dtype,
-        max_norm=max_norm,
-        model_dtype=model_dtype,
-    )
+    with warnings.catch_warnings():
+        if tokens == RUN_TOKENS:  # The default is only a limit, which nobody asked to reach.
+            warnings.filterwarnings("ignore", "The data has only", HooklineWarning)
+        collect_from(
+            loaded,
+            data,
+            out=store,
+            sites=sites,
+            tokens=tokens,
+            text_column=text_column,
+            label_column=label_column,
+            dtype=dtype,
+            max_norm=max_norm,
+            model_dtype=model_dtype,
+            context=context,
+            roles=roles,
+            pack=pack,
+            mix=mix,
+            encoding=encoding,
+            token_dtype=token_dtype,
+            overwrite=overwrite,
+        )
     config = choose_config(store, architecture=architecture, latents=latents, k=k)
     sae = train_sae(
-        store, config=config, rows=rows, seed=seed, out=folder, device=device, kernels=kernels
+        store,
+        config=config,
+        rows=rows,
+        seed=seed,
+        out=folder,
+        device=device,
+        kernels=kernels,
+        overwrite=overwrite,
     )
+    if overwrite:
+        comm.on_first_rank(lambda: (root / _FINDINGS).unlink(missing_ok=True))
     findings = comm.on_first_rank(
-        lambda: _analyse(root / "findings.json", loaded, sae, folder, store, page)
+        lambda: _analyse(root / _FINDINGS, loaded, sae, folder, store, page)
     )
     return RunResult(store, folder, page, findings.evaluation, findings.highlights)
+
+
+def _run_files(root: Path) -> list[Path]:
+    if not (root / _MARK).exists():
+        return []
+    own = [root / name for name in (_FINDINGS, "report.html", _MARK)]
+    return [*store_files(root / "store"), *training_files(root / "sae"), *own]
 
 
 def _check_training(

@@ -190,7 +190,7 @@ def test_the_sae_and_the_model_may_be_folders(text, tmp_path):
     moved = shutil.copytree(text.provenance.model, tmp_path / "moved")
     result = hl.evaluate(tmp_path / "sae", text, model=moved, loss_tokens=50)
     assert result.loss_recovered == pytest.approx(1, abs=1e-3)
-    with pytest.raises(InputError, match="load_model"):
+    with pytest.raises(InputError, match="Identity has no"):
         hl.evaluate(tmp_path / "sae", text, model=torch.nn.Identity())
 
 
@@ -237,7 +237,7 @@ def test_a_report_takes_a_model_that_has_moved(text, tmp_path, cli):
     assert json.loads(done.out)["notes"] == []
     assert "Loss recovered" in page.read_text()
     for options, message in [
-        ({"model": torch.nn.Identity()}, "load_model"),
+        ({"model": torch.nn.Identity()}, "Identity has no"),
         ({"latents": 5}, "list"),
     ]:
         with pytest.raises(InputError, match=message):

@@ -197,8 +197,6 @@ def test_wrong_places_are_explained(gpt2, tmp_path):
     data = tiny.corpus(tmp_path / "data", 2)
     with pytest.raises(InputError, match="inside the data's folder"):
         hl.collect_from(gpt2, data.parent, out=data.parent / "store")
-    with pytest.raises(InputError, match=r"use hookline\.collect"):
-        hl.collect_from(gpt2.module, data, out=tmp_path / "store")
     (tmp_path / "manifest.json").write_text('{"name": "an app", "version": 3}')
     with pytest.raises(InputError, match="some other program's"):
         hl.collect_from(gpt2, data, out=tmp_path)

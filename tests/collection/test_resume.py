@@ -41,8 +41,11 @@ def stop_at(folder, number):
 
 
 def assert_resumes(folder, unbroken):
-    missing = set(range(worker.BATCHES)) - committed(folder)
-    assert worker.collect(folder) == sorted(missing)
+    """The model runs on the missing batches, and on one stored one to compare with."""
+    stored = committed(folder)
+    assert worker.collect(folder) == sorted(stored)[:1] + sorted(
+        set(range(worker.BATCHES)) - stored
+    )
     assert_same_rows(folder, unbroken)
     hl.open_store(folder).verify()
     assert not list(folder.rglob("*tmp"))
@@ -89,7 +92,7 @@ def test_int8_resumes_to_the_same_bytes(tmp_path):
     worker.collect(tmp_path / "a", batches=batches(), dtype="int8")
     with pytest.raises(ArithmeticError):
         worker.collect(tmp_path / "b", batches=batches(), dtype="int8", on_batch=worker.fail_at(7))
-    assert worker.collect(tmp_path / "b", batches=batches(), dtype="int8") == [7, 8, 9]
+    assert worker.collect(tmp_path / "b", batches=batches(), dtype="int8") == [0, 7, 8, 9]
     assert_same_rows(tmp_path / "a", tmp_path / "b")
 
 
@@ -141,7 +144,7 @@ def test_only_damaged_shards_are_rebuilt(tmp_path, unbroken, small_shards):
     flip_a_bit(store["1"].files[1])
     store["position"].files[-1].unlink()
     bad = [store._manifest.shards[1], store._manifest.shards[-1]]
-    assert worker.collect(tmp_path) == [n for one in bad for n in range(one.start, one.stop)]
+    assert worker.collect(tmp_path) == [0, *(n for one in bad for n in range(one.start, one.stop))]
     assert_resumes(tmp_path, unbroken)
 
 
@@ -162,7 +165,7 @@ def test_three_ranks_write_the_rows_of_one(tmp_path, unbroken, small_shards):
         assert_same_rows(tmp_path / name, unbroken)
     assert [len(share) for share in outcomes("whole")] == [14, 13, 13]
     assert ran("whole") == ran("unsized") == list(range(worker.BATCHES))
-    assert ran("resumed") == missing
+    assert ran("resumed") == [0, *missing]
     assert outcomes("one batch") == [[0], [], []]
     worker.collect(tmp_path / "int8 alone", dtype="int8")
     assert_same_rows(tmp_path / "int8", tmp_path / "int8 alone")

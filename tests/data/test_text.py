@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hookline.data import open_data, sequences, token_texts, tokens
+from hookline.data import grouping, open_data, token_texts, tokens
 from hookline.data.prose import python_prose
 from hookline.data.records import Document
 from hookline.errors import HooklineWarning, InputError
@@ -113,7 +113,7 @@ def test_whole_documents(gpt2, tmp_path):
 
 
 def test_batches_waste_little_and_any_one_can_be_built_alone(gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr(sequences, "_WINDOW_TOKENS", 20_000)
+    monkeypatch.setattr(grouping, "_WINDOW_TOKENS", 20_000)
     path = tiny.corpus(tmp_path, 500)
     source = open_data(gpt2, path)
     batches = list(source)
@@ -131,7 +131,7 @@ def test_batches_waste_little_and_any_one_can_be_built_alone(gpt2, tmp_path, mon
 
 
 def test_memory_does_not_grow_with_the_data(gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr(sequences, "_WINDOW_TOKENS", 8192)
+    monkeypatch.setattr(grouping, "_WINDOW_TOKENS", 8192)
     monkeypatch.setattr(tokens, "_LARGEST_GROUP", 8192)
     peaks = []
     for words in (30_000, 120_000):
@@ -235,7 +235,7 @@ def test_pieces_give_the_tokens_of_the_whole(monkeypatch, style):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=trained)
     monkeypatch.setattr(tokens, "_PIECE", 300)
     chunks = [text[start : start + 777] for start in range(0, len(text), 777)]
-    pieces = [ids for _, _, ids in tokens.tokenise(tokenizer, [Document("", chunks)])]
+    pieces = [ids for _, _, ids in tokens.tokenise(tokenizer, [(0, Document("", chunks))])]
     assert len(pieces) > 10
     assert [one for ids in pieces for one in ids] == tokenizer.encode(text)
 

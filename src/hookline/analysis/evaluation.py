@@ -1,6 +1,7 @@
 """How well an SAE stands in for the activations that it has not been trained on."""
 
 import dataclasses
+import os
 import warnings
 from typing import Any
 
@@ -9,9 +10,12 @@ import torch
 
 from hookline import models
 from hookline._arguments import optional_whole_number, whole_number
+from hookline._console import say
+from hookline._display import html_table, one_line
 from hookline._files import PathLike
 from hookline.analysis.losses import spliced_losses
 from hookline.analysis.reconstruction import OUTLIER_FACTOR, measure_reconstruction
+from hookline.analysis.splice import check_one_site
 from hookline.coders import SparseAutoencoder
 from hookline.coders.applying import as_sae, fitting_column, fitting_tensor, placed
 from hookline.defaults import EVALUATION_ROWS, LOSS_TOKENS
@@ -19,7 +23,7 @@ from hookline.errors import HooklineWarning, InputError
 from hookline.parallel import explain_out_of_memory, training_device
 from hookline.store import Column, Rows, Store, as_store
 from hookline.store.column import Indices
-from hookline.store.reader import verify_before_use
+from hookline.store.reader import has_text, verify_before_use
 from hookline.store.rows import as_rows
 
 # Outliers decide the FVU if it is this far from the typical one, as a share of the larger.
@@ -70,6 +74,22 @@ class Evaluation:
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        return one_line(
+            "Evaluation",
+            fvu=self.fvu,
+            fvu_typical=self.fvu_typical if self.outliers_decide else None,
+            l0=self.l0,
+            dead_fraction=self.dead_fraction,
+            loss_recovered=self.loss_recovered,
+            kl=self.kl,
+            rows=self.rows,
+            held_out=self.held_out,
+        )
+
+    def _repr_html_(self) -> str:
+        return html_table("Evaluation", in_words(self))
 
 
 def in_words(result: Evaluation) -> list[tuple[str, str, str]]:
@@ -127,19 +147,19 @@ def evaluate(
     rows: int = EVALUATION_ROWS,
     loss_tokens: int = LOSS_TOKENS,
     batch_size: int | None = None,
-    model: "models.LoadedModel | PathLike | None" = None,
+    model: "models.AnyModel | None" = None,
     device: str | torch.device | None = None,
+    tokenizer: Any = None,
 ) -> Evaluation:
     """Measure `sae` on the documents that its training held out, or on `subset` of the rows.
 
     An SAE that was trained elsewhere is measured on the whole store, as it is on a tensor or an
     array. At most `rows` rows are used, evenly spread, and about `loss_tokens` tokens for the
-    model's loss (0 skips it). `model` stands in for the one that the store names. It warns
-    if a few huge rows decide the FVU.
+    model's loss (0 skips it). `model`, in any form that `collect_from` takes, stands in for the
+    one that the store names. It warns if a few huge rows decide the FVU.
     """
     rows, batch_size = whole_number("rows", rows), optional_whole_number("batch_size", batch_size)
     loss_tokens = whole_number("loss_tokens", loss_tokens, least=0)
-    check_model(model)
     sae = as_sae(sae)
     # The sums need float64, as training does. On a Mac, only the model runs on the GPU.
     sae = placed(sae, training_device(sae.tied_bias.device if device is None else device))
@@ -150,6 +170,7 @@ def evaluate(
         store = as_store(store)
         column = fitting_column(sae, store, site, positions=True)
         site = column.name
+        model = checked_model(model, tokenizer, site)
         verify_before_use(store, [site])
         held_out = _held_out(sae, store) if subset is None else None
     chosen = held_out or as_rows(range(len(store)) if subset is None else subset, len(store))
@@ -162,39 +183,69 @@ def evaluate(
     result = Evaluation(rows=count, held_out=bool(held_out), **figures._asdict())
     if warning := outlier_warning(result):
         warnings.warn(warning, HooklineWarning, stacklevel=2)
-    if not (
-        loss_tokens
-        and site
-        and isinstance(store, Store)
-        and store.provenance.causal
-        and "token" in store
-    ):
+    if not loss_tokens:
         return result
     try:
+        if not isinstance(store, Store) or not _has_losses(store, model is not None):
+            return result
+        assert site is not None
         with explain_out_of_memory("measuring the loss", "Skip it with --loss-tokens 0."):
-            model = model_of(store, model, device)
-            losses = spliced_losses(model, sae, store, site, chosen, loss_tokens, mean)
+            loaded = model_of(store, model, device, tokenizer)
+            losses = spliced_losses(loaded, sae, store, site, chosen, loss_tokens, mean)
     except InputError as error:
         warnings.warn(f"The model's loss was not measured. {error}", HooklineWarning, stacklevel=2)
         return result
     return dataclasses.replace(result, **losses._asdict())
 
 
-def check_model(model: object) -> None:
+def _has_losses(store: Store, has_model: bool) -> bool:
+    """Whether the store's rows can be put back into a causal language model."""
+    origin, has_tokens = store.provenance, "token" in store and has_text(store)
+    if origin.kind is not None:
+        return origin.causal and has_tokens
+    if has_model and not has_tokens:
+        raise InputError(
+            "The store does not say which token each row is. Collect from token ids with "
+            'rows="tokens", or with collect_from.'
+        )
+    if has_tokens and not has_model:
+        say("For the model's loss, pass model=: the store does not say how to load it.")
+    return has_tokens and has_model
+
+
+def checked_model(
+    model: "models.AnyModel | None", tokenizer: Any, site: str
+) -> "models.AnyModel | None":
+    """Refuse at once a module that is not the store's, which would only show after a long wait."""
     if isinstance(model, torch.nn.Module):
-        raise InputError("model must be a hub name, a folder, or what hookline.load_model returns.")
+        model = models.as_loaded(model, tokenizer=tokenizer)
+        check_one_site(model.module, site)
+    return model
 
 
 def model_of(
-    store: Store, model: "models.LoadedModel | PathLike | None", device: str | torch.device | None
+    store: Store,
+    model: "models.AnyModel | None",
+    device: str | torch.device | None,
+    tokenizer: Any = None,
 ) -> "models.LoadedModel":
-    """`model`, loaded; by default the one that the store names, at its revision and dtype."""
-    if isinstance(model, models.LoadedModel):
-        return model
+    """`model`, loaded; by default the one that the store names, as it was loaded then."""
     origin = store.provenance
-    name, revision = (model, None) if model else (str(origin.model), origin.revision)
-    dtype = origin.options.get("model_dtype")
-    return models.load_model(name, revision=revision, device=device, dtype=dtype)
+    if model is not None and not isinstance(model, str | os.PathLike):
+        return models.as_loaded(model, tokenizer=tokenizer)
+    if model is None and origin.revision is None:
+        raise InputError(
+            f"The store was collected from a {origin.model} in memory, which cannot be loaded "
+            "again. Pass it as model=, with its tokenizer=."
+        )
+    return models.load_model(
+        model or str(origin.model),
+        revision=None if model else origin.revision,
+        device=device,
+        dtype=origin.options.get("model_dtype"),
+        tokenizer=tokenizer,
+        tower=origin.options.get("tower"),
+    )
 
 
 def _held_out(sae: SparseAutoencoder, store: Store) -> Rows | None:

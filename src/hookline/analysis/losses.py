@@ -55,11 +55,11 @@ def spliced_losses(
         for group in _batches(sequences):
             passes = _Passes(model, sae, store, site, group, replays)
             totals += passes.summed_losses(mean)
-            predicted += sum(len(sequence.tokens) - 1 for sequence in group)
+            predicted += sum(map(len, passes.counted))
             replays = passes.replays
             advance(len(group))
     if not predicted:
-        raise InputError("The sequences have one token each, so there is nothing to predict.")
+        raise InputError("No token follows any of the rows, so there is nothing to predict.")
     clean, spliced, ablated, mean_ablated, kl = (totals / predicted).tolist()
     recovered = (ablated - spliced) / (ablated - clean) if ablated != clean else None
     # Rounding can take the divergence of two equal distributions just below zero.
@@ -85,11 +85,16 @@ class _Passes:
         batch = inputs.pad(model, [sequence.tokens for sequence in group])
         assert batch.tokens is not None and batch.mask is not None  # noqa: PT018
         self.ids, self.mask = batch.tokens, batch.mask
-        self.lengths = [len(sequence.tokens) for sequence in group]
         kept = torch.zeros_like(batch.mask)
         for marks, sequence in zip(kept, group, strict=True):
             marks[store["position"].gather(sequence.rows).long()] = True
         self.positions = MarkedPositions(kept)
+        predicting = kept if _is_masked(store) else batch.mask
+        self.counted = [
+            marks[: len(sequence.tokens) - 1].nonzero()[:, 0]
+            for marks, sequence in zip(predicting, group, strict=True)
+        ]
+        """For each sequence, the positions whose prediction of the next token counts."""
         self.stored = store[site].gather(np.concatenate([sequence.rows for sequence in group]))
         self.replay = Replay(model.module)
 
@@ -135,17 +140,32 @@ class _Passes:
 
     def _predictions(self, logits: Tensor) -> Iterator[Tensor]:
         """Log-probabilities a sequence at a time, since a whole batch's would double its memory."""
-        for scores, length in zip(logits, self.lengths, strict=True):
-            yield scores[: length - 1].log_softmax(-1, dtype=torch.float32)
+        for scores, places in zip(logits, self.counted, strict=True):
+            # A slice copies nothing, and the positions are often all but the last.
+            is_prefix = len(places) and places[-1] == len(places) - 1
+            chosen = scores[: len(places)] if is_prefix else scores[places]
+            yield chosen.log_softmax(-1, dtype=torch.float32)
 
     def _loss(self, logits: Tensor) -> float:
-        following = self.ids[:, 1:, None].to(logits.device)
-        pairs = zip(self._predictions(logits), following, strict=True)
-        return -float(sum(log_p.gather(1, ids[: len(log_p)]).sum() for log_p, ids in pairs))
+        parts = zip(
+            self._predictions(logits), self.ids.to(logits.device), self.counted, strict=True
+        )
+        return -float(sum(log_p.gather(1, ids[at + 1, None]).sum() for log_p, ids, at in parts))
 
     def _divergence(self, clean: Tensor, spliced: Tensor) -> float:
         pairs = zip(self._predictions(clean), self._predictions(spliced), strict=True)
         return float(sum(_kl(log_p, log_q) for log_p, log_q in pairs))
+
+
+def _is_masked(store: Store) -> bool:
+    """Whether only the predictions at the rows' own positions count.
+
+    Other speakers' tokens would dilute the figures, and so would, in a packed sequence, those of
+    the documents that are not held out.
+    """
+    options = store.provenance.options
+    has_own_mask = options.get("mask_key") not in (None, "attention_mask")
+    return bool(options.get("roles") or options.get("pack") or has_own_mask)
 
 
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
@@ -161,21 +181,28 @@ class _Sequence(NamedTuple):
 
 def _sample_sequences(store: Store, rows: Rows, tokens: int) -> list[_Sequence]:
     """Whole sequences in a fixed random order, until they have `tokens` rows between them."""
-    reach = int(store.provenance.options["context"])
     found: dict[int, np.ndarray] = {}
     count = 0
     for place in np.random.default_rng(0).choice(len(rows), min(tokens, len(rows)), replace=False):
-        # A sequence's rows are consecutive, so they all lie within a context's length of this one.
-        near = rows.take(np.arange(max(0, place - reach), min(len(rows), place + reach)))
-        ids = store["sequence"].gather(near).numpy()
-        number = int(ids[min(place, reach)])
+        number = int(store["sequence"].gather(rows.take(np.array([place]))))
         if number not in found:
-            found[number] = near[ids == number]
+            found[number] = _rows_of_sequence(store, rows, number, place)
             count += len(found[number])
         if count >= tokens:
             break
     sequences = map(_Sequence, store.sequences(found), found.values())
     return sorted(sequences, key=lambda sequence: -len(sequence.tokens))
+
+
+def _rows_of_sequence(store: Store, rows: Rows, number: int, place: int) -> np.ndarray:
+    """They are consecutive, so a window around `place` grows until it has more on both sides."""
+    reach = 256
+    while True:
+        near = rows.take(np.arange(max(0, place - reach), min(len(rows), place + reach)))
+        own = near[store["sequence"].gather(near).numpy() == number]
+        if len(own) < reach:
+            return own
+        reach *= 2
 
 
 def _batches(longest_first: list[_Sequence]) -> Iterator[list[_Sequence]]:

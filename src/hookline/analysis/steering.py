@@ -53,7 +53,7 @@ def steer(
             what `load_model` returns, and those in the model's config for a bare module.
     """
     if skip_tokens is None and isinstance(model, models.LoadedModel) and model.kind == "text":
-        skip_tokens = special_ids(model.tokenizer)
+        skip_tokens = model.tokenizer and special_ids(model.tokenizer)
     model = as_module(model)
     sae = None if sae is None else as_sae(sae)
     site = _choose_site(model, sae, site)
@@ -74,6 +74,8 @@ def _choose_site(model: nn.Module, sae: SparseAutoencoder | None, site: str | No
         name = getattr(unwrap(model), "name_or_path", None) or None
         if name and Path(name).is_dir():
             name = str(Path(name).resolve())
+        if sae.provenance.model == type(unwrap(model)).__name__:
+            name = None  # Its store knew the model only by its class.
         check_fits(sae, sae.config.n_input_features, name, site)
     return site
 

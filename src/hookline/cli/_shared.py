@@ -26,6 +26,30 @@ Data = Annotated[
 TextColumn = Annotated[
     str | None, typer.Option(help="The data's column of text. [default: the obvious one]")
 ]
+Encoding = Annotated[
+    str | None, typer.Option(help="The text files' encoding, such as cp1254. [default: UTF-8]")
+]
+TokenDtype = Annotated[str | None, typer.Option(help="The integers of a .bin: uint16, uint32...")]
+Context = Annotated[
+    int | None,
+    typer.Option(min=1, help="Tokens per sequence. [default: 128; 2048 for chats and token ids]"),
+]
+Roles = Annotated[
+    list[str] | None,
+    typer.Option(help="Keep only these speakers' tokens, as in user,assistant. [default: all]"),
+]
+Pack = Annotated[bool, typer.Option("--pack", help="Join documents into full contexts.")]
+Mix = Annotated[str | None, typer.Option(help="A weight for each --data, as in 3,1.")]
+Tower = Annotated[str | None, typer.Option(help="text or vision, for a model that has both.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the code that comes with the model.")
+]
+DeviceMap = Annotated[
+    str | None, typer.Option(help="auto spreads the model over the GPUs, and then the CPU.")
+]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace what Hookline wrote there before.")
+]
 Dtype = Annotated[str, typer.Option(help="Store activations as fp16, bf16, fp32 or int8.")]
 ModelDtype = Annotated[
     str | None,
@@ -37,6 +61,17 @@ Seed = Annotated[int, typer.Option(min=0, help="Seed of everything random.")]
 def suited_count(what: str) -> Any:
     """An option for a positive number whose default depends on the data."""
     return typer.Option(min=1, help=f"{what} [default: suited to the data]")
+
+
+def split_roles(roles: list[str] | None) -> list[str] | None:
+    return [name.strip() for text in roles for name in text.split(",")] if roles else None
+
+
+def split_weights(mix: str | None) -> list[float] | None:
+    try:
+        return None if mix is None else [float(weight) for weight in mix.split(",")]
+    except ValueError:
+        raise InputError(f"Cannot read --mix {mix!r}. Write it as in --mix 3,1.") from None
 
 
 def store_or_array(path: Path) -> Any:

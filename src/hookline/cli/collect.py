@@ -8,15 +8,27 @@ import typer
 import hookline as hl
 from hookline._console import format_bytes
 from hookline.cli._shared import (
+    Context,
     Data,
     Device,
+    DeviceMap,
     Dtype,
+    Encoding,
     Json,
+    Mix,
     Model,
     ModelDtype,
+    Overwrite,
+    Pack,
+    Roles,
     TextColumn,
+    TokenDtype,
+    Tower,
+    TrustRemoteCode,
     print_json,
     print_text,
+    split_roles,
+    split_weights,
 )
 from hookline.cli.info import left_out
 from hookline.defaults import MODEL
@@ -35,7 +47,7 @@ def collect(
     ] = None,
     dtype: Dtype = "fp16",
     pool: Annotated[
-        str | None, typer.Option(help="One row per document or image: mean, first or last.")
+        str | None, typer.Option(help="One row per document or image: mean, first, last or model.")
     ] = None,
     text_column: TextColumn = None,
     label_column: Annotated[
@@ -50,9 +62,7 @@ def collect(
     keep_special: Annotated[
         bool, typer.Option("--keep-special", help="Keep special tokens.")
     ] = False,
-    context: Annotated[
-        int | None, typer.Option(min=1, help="Tokens per sequence. [default: 128]")
-    ] = None,
+    context: Context = None,
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Sequences or images per forward pass.")
     ] = None,
@@ -63,6 +73,19 @@ def collect(
     device: Device = None,
     as_json: Json = False,
     model_dtype: ModelDtype = None,
+    add_generation_prompt: Annotated[
+        bool,
+        typer.Option("--add-generation-prompt", help="End chats where the reply would start."),
+    ] = False,
+    roles: Roles = None,
+    pack: Pack = False,
+    mix: Mix = None,
+    encoding: Encoding = None,
+    token_dtype: TokenDtype = None,
+    tower: Tower = None,
+    trust_remote_code: TrustRemoteCode = False,
+    device_map: DeviceMap = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a model's activations to a store, or resume or repair one."""
     path = hl.collect_from(
@@ -84,6 +107,16 @@ def collect(
         revision=revision,
         device=device,
         model_dtype=model_dtype,
+        add_generation_prompt=add_generation_prompt,
+        roles=split_roles(roles),
+        pack=pack,
+        mix=split_weights(mix),
+        encoding=encoding,
+        token_dtype=token_dtype,
+        tower=tower,
+        trust_remote_code=trust_remote_code,
+        device_map=device_map,
+        overwrite=overwrite,
     )
     facts = hl.describe(path)
     if as_json:

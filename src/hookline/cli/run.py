@@ -7,16 +7,28 @@ import typer
 
 import hookline as hl
 from hookline.cli._shared import (
+    Context,
     Data,
     Device,
+    DeviceMap,
     Dtype,
+    Encoding,
     Json,
+    Mix,
     Model,
     ModelDtype,
+    Overwrite,
+    Pack,
+    Roles,
     Seed,
     TextColumn,
+    TokenDtype,
+    Tower,
+    TrustRemoteCode,
     print_json,
     print_text,
+    split_roles,
+    split_weights,
     suited_count,
 )
 from hookline.cli.evaluate import print_evaluation
@@ -47,6 +59,16 @@ def run(
     seed: Seed = 0,
     device: Device = None,
     as_json: Json = False,
+    context: Context = None,
+    roles: Roles = None,
+    pack: Pack = False,
+    mix: Mix = None,
+    encoding: Encoding = None,
+    token_dtype: TokenDtype = None,
+    tower: Tower = None,
+    trust_remote_code: TrustRemoteCode = False,
+    device_map: DeviceMap = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Collect, train, evaluate and report. Finished stages are skipped."""
     result = hl.run(
@@ -67,6 +89,16 @@ def run(
         kernels=kernels,
         model_dtype=model_dtype,
         max_norm=max_norm,
+        context=context,
+        roles=split_roles(roles),
+        pack=pack,
+        mix=split_weights(mix),
+        encoding=encoding,
+        token_dtype=token_dtype,
+        tower=tower,
+        trust_remote_code=trust_remote_code,
+        device_map=device_map,
+        overwrite=overwrite,
     )
     if as_json:
         paths = {"store": result.store, "sae": result.sae, "report": result.report}

@@ -8,7 +8,15 @@ import typer
 import hookline as hl
 from hookline._console import is_first_rank, printable, say
 from hookline._files import as_path
-from hookline.cli._shared import Device, Json, ModelDtype, SaeSite, Seed, print_json
+from hookline.cli._shared import (
+    Device,
+    Json,
+    ModelDtype,
+    SaeSite,
+    Seed,
+    TrustRemoteCode,
+    print_json,
+)
 from hookline.errors import InputError
 
 
@@ -35,13 +43,21 @@ def steer(
     model_dtype: ModelDtype = None,
     device: Device = None,
     as_json: Json = False,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Send the prompt as a user's turn, and print the reply.")
+    ] = False,
+    system: Annotated[str | None, typer.Option(help="With --chat, a system prompt.")] = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Print plain and steered text side by side."""
+    from hookline.data.tokens import wrapping
     from hookline.models import load_model
     from hookline.parallel import training_device
 
     if not is_first_rank():
         return
+    if system is not None and not chat:
+        raise InputError("Only a conversation has a system prompt. Add --chat.")
     sae, origin, target = _open(source)
     edits: dict[str, Any] = {
         "add": [_split(text, "--add", target) for text in add or ()],
@@ -51,12 +67,24 @@ def steer(
     if (name := model or origin.model) is None or (site := site or origin.site) is None:
         raise InputError(f"{source} does not name its model and site. Give --model and --site.")
     revision = None if model else origin.revision
-    loaded = load_model(name, device=device, revision=revision, dtype=model_dtype)
+    loaded = load_model(
+        name,
+        device=device,
+        revision=revision,
+        dtype=model_dtype,
+        trust_remote_code=trust_remote_code,
+    )
     options: dict[str, Any] = {"max_new_tokens": tokens, "temperature": temperature, "seed": seed}
     sae = sae and sae.to(training_device(loaded.device))
+    sent: Any = prompt
+    if chat:
+        turns = {"system": system, "user": prompt}
+        sent = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+        # Turn markers are steered, since collection keeps them.
+        edits["skip_tokens"] = wrapping(loaded.need_tokenizer())[0]
     with hl.steer(loaded, sae, site, error_term=error_term, **edits):
-        steered = loaded.generate(prompt, **options)
-    plain = loaded.generate(prompt, **options)
+        steered = loaded.generate(sent, **options)
+    plain = loaded.generate(sent, **options)
 
     asked = {"add": add or [], "clamp": clamp or [], "ablate": ablate or []}
     changes = [f"{kind} {text}" for kind, texts in asked.items() for text in texts]
@@ -68,7 +96,7 @@ def steer(
         print_json({"model": loaded.name, "site": site, **texts, **asked, "error_term": error_term})
     else:
         heading = f"Steered ({', '.join(changes) or 'no edit'})"
-        _print_side_by_side(prompt, {"Plain": plain, heading: steered})
+        _print_side_by_side(f"{prompt}\n\n" if chat else prompt, {"Plain": plain, heading: steered})
 
 
 def _open(source: str) -> tuple[Any, Any, Callable[[str], Any]]:

@@ -20,16 +20,21 @@ MASK_KEY = "attention_mask"
 
 
 class BatchReader:
-    """Turns tensors, `(x, y)` pairs and dicts into batches, numbering samples as they come."""
+    """Turns tensors, `(x, y)` pairs and dicts into batches, numbering samples as they come.
 
-    def __init__(self, model: nn.Module, *, mask_key: str, positions: bool, targets: bool) -> None:
+    With `bare_ids`, a lone input of integers (samples, positions) is taken for token ids.
+    """
+
+    def __init__(
+        self, model: nn.Module, *, mask_key: str, positions: bool, targets: bool, bare_ids: bool
+    ) -> None:
         parameters = inspect.signature(unwrap(model).forward).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._names = [p.name for p in named]
         self._required = {p.name for p in named if p.default is p.empty}
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._mask_key, self._positions, self._targets = mask_key, positions, targets
-        self._samples = 0
+        self._bare_ids, self._samples = bare_ids, 0
         self._said: set[str] = set()
 
     def read(self, item: Any) -> Batch:
@@ -42,19 +47,22 @@ class BatchReader:
         args, kwargs = self._arguments(x)
         named = dict(zip(self._names, args, strict=False)) if len(args) > 1 else {}
         named |= dict(x.items()) if isinstance(x, Mapping) else {}
-        mask = self._mask(named, count) if self._positions else None
-        tokens = named.get("input_ids") if self._positions else None
-        if not (isinstance(tokens, Tensor) and tokens.ndim == 2):
+        mask, exclude = self._masks(named, count) if self._positions else (None, {})
+        tokens = named.get("input_ids")
+        if tokens is None and self._bare_ids and args and _are_ids(args[0]):
+            tokens = args[0]
+        if not (self._positions and isinstance(tokens, Tensor) and tokens.ndim == 2):
             tokens = None
-        elif mask is None:
+        elif mask is None and "input_ids" in named:
             mask = torch.ones_like(tokens, dtype=torch.bool)
-        elif mask.shape != tokens.shape:
+        elif mask is not None and mask.shape != tokens.shape:
             tokens = None
         return Batch(
             args=args,
             kwargs=kwargs,
             documents=documents,
             mask=mask,
+            exclude=exclude,
             tokens=tokens,
             sequences=None if tokens is None else documents,
             targets=y,
@@ -101,6 +109,27 @@ class BatchReader:
             self._say_once(f"The model takes no {', '.join(map(repr, unused))}: not passed to it.")
         return (), taken
 
+    def _masks(
+        self, named: Mapping[str, Any], count: int
+    ) -> tuple[Tensor | None, dict[str, Tensor]]:
+        """The positions that the model reads, and those among them that give no row."""
+        if (mask := self._mask(named, count)) is None:
+            return None, {}
+        real = mask
+        if self._mask_key != MASK_KEY and MASK_KEY in named:
+            real = _checked_mask(MASK_KEY, named[MASK_KEY], count)
+        elif self._mask_key not in (MASK_KEY, *self._names):
+            # The model never gets this mask, so it reads the positions that are masked too.
+            real = torch.ones_like(mask)
+        if real.shape != mask.shape:  # Such as an encoder's mask, beside that of the decoder.
+            real = mask
+        if "position_ids" in set(self._names) - set(named) and not real[:, 0].all():
+            self._say_once(
+                "Batches are padded on the left and have no position_ids. A model with absolute "
+                "positions, such as GPT-2, then counts the padding: add position_ids to avoid that."
+            )
+        return real, {} if real is mask else {"masked": (real & ~mask).cpu()}
+
     def _mask(self, named: Mapping[str, Any], count: int) -> Tensor | None:
         mask = named.get(self._mask_key)
         if mask is None:
@@ -116,24 +145,27 @@ class BatchReader:
                     "that have it, or leave mask_key out if there is no padding."
                 )
             return None
-        mask = torch.as_tensor(mask)
-        if mask.ndim != 2 or len(mask) != count or not _binary(mask):
-            raise InputError(
-                f"{self._mask_key!r} must have shape (samples, positions), with 1 at real "
-                f"positions and 0 at padding. It has shape {tuple(mask.shape)} and values from "
-                f"{mask.min().item()} to {mask.max().item()}."
-            )
-        if "position_ids" in set(self._names) - set(named) and not mask[:, 0].all():
-            self._say_once(
-                "Batches are padded on the left and have no position_ids. A model with absolute "
-                "positions, such as GPT-2, then counts the padding: add position_ids to avoid that."
-            )
-        return mask.bool()
+        return _checked_mask(self._mask_key, mask, count)
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
             say(message)
+
+
+def _checked_mask(name: str, mask: Any, count: int) -> Tensor:
+    mask = torch.as_tensor(mask)
+    if mask.ndim != 2 or len(mask) != count or not _binary(mask):
+        raise InputError(
+            f"{name!r} must have shape (samples, positions), with 1 at real positions and 0 at "
+            f"padding. It has shape {tuple(mask.shape)} and values from {mask.min().item()} to "
+            f"{mask.max().item()}."
+        )
+    return mask.bool()
+
+
+def _are_ids(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.ndim == 2 and x.dtype in (torch.int32, torch.int64)
 
 
 def _binary(values: Tensor) -> bool:

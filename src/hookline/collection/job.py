@@ -10,21 +10,20 @@ from pathlib import Path
 import torch
 
 from hookline._console import format_bytes, progress, say
+from hookline.collection import comparing
 from hookline.collection.layout import Layout
-from hookline.collection.resume import Found, Task, inspect_folder, remaining
+from hookline.collection.resume import ARITHMETIC, Found, Task, inspect_folder, remaining
 from hookline.collection.runner import Runner
 from hookline.errors import InputError
 from hookline.parallel import Communicator, get_global_communicator
 from hookline.store import draft
 from hookline.store.codecs import CALIBRATION_ROWS, plan_columns
-from hookline.store.manifest import Manifest, Provenance
+from hookline.store.manifest import STOP, Manifest, Provenance
 from hookline.store.shard import DIGEST_MODULUS, Piece, ShardWriter
 
 # A rank takes this many batches in a row, at most, and they become one shard.
 _LONGEST_STRIPE = 16
 _FEWEST_TURNS = 8
-# A rank that fails leaves this file, so that the others stop without having to be asked.
-_STOP = ".hookline-stop"
 
 
 @dataclass(kw_only=True)
@@ -40,6 +39,7 @@ class Job:
     rows: int | None = None
     labels: Callable[[], Sequence[str] | None]
     items: Sequence[str] | None = None
+    overwrite: bool = False
 
     def run(self, task: Task) -> Piece:
         batch = task.build()
@@ -53,11 +53,20 @@ def fill_store(root: Path, job: Job) -> None:
     comm.check_same((job.provenance, job.batches), "models, data or options")
     with ExitStack() as lock, job.runner.hooked():
         with comm.agree(patient=True):
-            found = inspect_folder(root, job.provenance, lock) if leads else Found()
+            found = Found()
+            if leads and job.overwrite:
+                lock.enter_context(draft.hold(root, overwrite=True))
+            elif leads:
+                found = inspect_folder(root, job.provenance, lock)
         found = comm.broadcast_object(found)
         with comm.agree():
-            tasks = remaining(root, found, job.tasks)
+            witness = comparing.Witness(found)
+            tasks = remaining(root, found, map(witness.note, job.tasks))
             first = list(islice(tasks, 1))
+        with comm.agree(patient=True):
+            if leads and found.manifest is not None:
+                job.layout.expect(found.manifest.columns)
+                witness.check(root, job.run, comparing.arithmetic(job.runner.model))
         if found.finished:
             say(f"{root} is already complete.")
             return
@@ -67,7 +76,7 @@ def fill_store(root: Path, job: Job) -> None:
             manifest, head = _begin(root, job, found, tasks) if leads else (None, [])
         manifest, taken = comm.broadcast_object((manifest, len(head)))
         assert manifest is not None
-        job.layout.shapes = {column.name: column.shape for column in manifest.columns}
+        job.layout.expect(manifest.columns)
         with comm.agree(patient=True), _stopping_others(root, comm):
             rest = (task for task in tasks if task.number >= taken)
             seen = _write_share(root, job, comm, manifest, head, rest)
@@ -97,8 +106,9 @@ def _begin(
         free = format_bytes(shutil.disk_usage(root).free)
         say(f"Each row needs {format_bytes(row_bytes)} of disk space; {free} is free.")
     else:
-        draft.require_space(root, max(0, total - sum(shard.rows for shard in shards)) * row_bytes)
-    (root / _STOP).unlink(missing_ok=True)
+        missing = max(0, total - sum(shard.rows for shard in shards))
+        draft.require_space(root, missing * row_bytes, overwrite=job.overwrite)
+    (root / STOP).unlink(missing_ok=True)
     draft.begin(root, manifest, found.records)
     return manifest.with_records(found.records), head
 
@@ -118,7 +128,9 @@ def _plan(job: Job, head: list[Piece]) -> Manifest:
         for name, rows in head[0].columns.items()
     }
     columns = plan_columns(sample, job.runner.sites, job.dtype)
-    return Manifest(columns=columns, provenance=job.provenance, trees=job.layout.trees)
+    options = job.provenance.options | {ARITHMETIC: comparing.arithmetic(job.runner.model)}
+    provenance = job.provenance.model_copy(update={"options": options})
+    return Manifest(columns=columns, provenance=provenance, trees=job.layout.trees)
 
 
 def _write_share(
@@ -141,7 +153,7 @@ def _write_share(
         shards.put(*head)
         advance(len(head))
         for task in tasks:
-            if size > 1 and (root / _STOP).exists():
+            if size > 1 and (root / STOP).exists():
                 break
             if task.number // stripe % size == rank:
                 shards.put(job.run(task))
@@ -164,5 +176,5 @@ def _stopping_others(root: Path, comm: Communicator) -> Iterator[None]:
     except Exception:
         if comm.get_size() > 1:
             with suppress(OSError):
-                (root / _STOP).touch()
+                (root / STOP).touch()
         raise

@@ -14,6 +14,7 @@ from hookline.errors import InputError
 from hookline.hooks.sites import Site
 from hookline.models import Batch
 from hookline.store.chunks import OUTPUTS
+from hookline.store.manifest import ColumnSpec
 from hookline.store.shard import Piece
 from hookline.store.trees import is_texts, leaves, map_leaves
 
@@ -55,6 +56,9 @@ class Layout:
         names = ("rows", "pool", "keep_first", "max_norm")
         return {**{name: getattr(self, name) for name in names}, "saved": list(self.extras)}
 
+    def expect(self, columns: Sequence[ColumnSpec]) -> None:
+        self.shapes = {column.name: column.shape for column in columns}
+
     def note_labels(self, batch: Batch) -> None:
         """Number string labels in the order they appear. Every rank sees every batch for this."""
         targets: Any = batch.targets
@@ -63,10 +67,9 @@ class Layout:
                 self.labels.setdefault(str(label), len(self.labels))
 
     def piece(self, number: int, digest: int, batch: Batch, result: Result) -> Piece:
-        count = len(batch.documents)
-        sites = {site.name: by_sample(site, value, count) for site, value in result.sites.items()}
+        sites = {site.name: by_sample(site, value, batch) for site, value in result.sites.items()}
         others = self._extras(batch, result)
-        left_out: dict[str, int] = {}
+        left_out = {"past_context": batch.cut} if batch.cut else {}
         if self.has_positions:
             sites, others = self._select(batch, list(result.sites), sites, others, left_out)
         if clashes := set(sites) & set(others):
@@ -110,15 +113,17 @@ class Layout:
         position = mask.cumsum(1) - 1
         exclude = {"padding": ~mask, **batch.exclude}
         if not self.keep_first:
-            exclude.setdefault("first_position", mask & (position == 0))
+            gone = torch.stack(list(exclude.values())).any(0)
+            exclude.setdefault("first_position", ~gone & (position == 0))
         left_out |= {reason: int(excluded.sum()) for reason, excluded in exclude.items()}
         kept = ~torch.stack(list(exclude.values())).any(0)
         if not self.pool:
             sample, place = kept.nonzero(as_tuple=True)
             others = _only(_identities(batch), sample)
             others["position"] = position[sample, place].int()
-            if batch.tokens is not None:
+            if batch.tokens is not None and batch.tokens.shape == mask.shape:
                 others["token"] = batch.tokens.cpu()[sample, place].int()
+            others |= {n: one[sample, place] for n, one in batch.columns.items() if one.ndim == 2}
             for name, value in extras.items():
                 others[name] = self._at_positions(name, value, mask.shape[1])[sample, place]
             return _only(spread, (sample, place)), others
@@ -181,7 +186,8 @@ def _mask(batch: Batch, sites: Mapping[str, Tensor]) -> Tensor:
 
 def _identities(batch: Batch) -> dict[str, Tensor]:
     sequences = {} if batch.sequences is None else {"sequence": batch.sequences}
-    return {"document": batch.documents, **sequences}
+    others = {name: value for name, value in batch.columns.items() if value.ndim == 1}
+    return {"document": batch.documents, **sequences, **others}
 
 
 def _norms(rows: Tensor) -> Tensor:
@@ -190,7 +196,8 @@ def _norms(rows: Tensor) -> Tensor:
 
 
 def _sequences(batch: Batch) -> dict[int, Tensor]:
-    if batch.tokens is None or batch.sequences is None or batch.mask is None:
+    if batch.tokens is None or batch.sequences is None:
         return {}
-    rows = zip(batch.sequences.tolist(), batch.tokens.cpu(), batch.mask.cpu(), strict=True)
+    mask = torch.ones_like(batch.tokens, dtype=torch.bool) if batch.mask is None else batch.mask
+    rows = zip(batch.sequences.tolist(), batch.tokens.cpu(), mask.cpu(), strict=True)
     return {number: tokens[real] for number, tokens, real in rows}

@@ -7,13 +7,14 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from hookline import models
 from hookline._arguments import check_choice, length_of
 from hookline._files import PathLike, as_path
 from hookline.collection.batches import MASK_KEY, BatchReader
 from hookline.collection.job import Job, fill_store
 from hookline.collection.layout import Layout
 from hookline.collection.pt_folder import fill_pt_folder
-from hookline.collection.resume import Task
+from hookline.collection.resume import Task, stored_manifest
 from hookline.collection.runner import Runner, weights_fingerprint
 from hookline.errors import InputError
 from hookline.hooks import expand_sites
@@ -42,6 +43,7 @@ def collect(
     max_norm: float | None = None,
     mask_key: str = MASK_KEY,
     format: str = "store",
+    overwrite: bool = False,
 ) -> str:
     """Store the activations at `paths` in `save_path/dataset_name`, and return that folder.
 
@@ -49,9 +51,10 @@ def collect(
     "samples", one of the real "tokens" under the mask, or one of the "patches" of a channels-first
     feature map; `pool` ("mean", "first" or "last") makes one row of each sample's real positions.
     Values keep their dtype unless `dtype` is given. The same call again resumes an unfinished
-    store. `format="pt"` writes pytorch_probing's folder of chunks in place of a store.
+    store, and `overwrite` replaces one. `format="pt"` writes pytorch_probing's folder of chunks
+    in place of a store.
     """
-    module = as_module(module)
+    given, module = module, as_module(module)
     sites = expand_sites(module, paths)
     flags = {"target": save_target, "prediction": save_prediction, "input": save_input}
     layout = Layout(rows, pool, keep_first, max_norm, tuple(part for part in flags if flags[part]))
@@ -71,35 +74,59 @@ def collect(
     root = as_path(save_path or ".") / dataset_name
 
     runner = Runner(module, sites, predict=save_prediction, whole=format == "pt")
+    with get_global_communicator().agree():
+        earlier = None if overwrite or format == "pt" else stored_manifest(root)
+    # A store that was begun without the tokens, or without the model's name, goes on so.
+    has_sequences = earlier is None or any(one.name == "sequence" for one in earlier.columns)
     reader = BatchReader(
-        module, mask_key=mask_key, positions=layout.has_positions, targets=save_target
+        module,
+        mask_key=mask_key,
+        positions=layout.has_positions,
+        targets=save_target,
+        bare_ids=has_sequences,
     )
-    name, batches = type(unwrap(module)).__name__, length_of(dataloader)
+    batches = length_of(dataloader)
     explained = explain_out_of_memory(
         "collecting", "Lower the loader's batch_size, and collect into a new folder."
     )
     if format == "pt":
         with explained:
-            fill_pt_folder(root, runner, map(reader.read, dataloader), layout.extras, batches)
+            read = map(reader.read, dataloader)
+            fill_pt_folder(root, runner, read, layout.extras, batches, overwrite=overwrite)
     else:
         options = {"sites": sites, "dtype": encoding, "mask_key": mask_key, **layout.options}
+        origin = _origin(given) if earlier is None or earlier.provenance.kind else {}
+        origin = {"model": type(unwrap(module)).__name__} | origin
         job = Job(
             runner=runner,
             layout=layout,
             tasks=_tasks(dataloader, reader, layout),
-            provenance=Provenance(model=name, weights=weights_fingerprint(module), options=options),
+            provenance=Provenance(**origin, weights=weights_fingerprint(module), options=options),
             dtype=encoding,
             batches=batches,
             labels=lambda: list(layout.labels) or None,
+            overwrite=overwrite,
         )
         with explained:
             fill_store(root, job)
     return os.path.join(save_path or ".", dataset_name)  # noqa: PTH118 (Path would drop a "./")
 
 
+def _origin(model: Any) -> dict[str, Any]:
+    """What a language model knows of itself, by which its store gets losses and readable text."""
+    if getattr(unwrap(as_module(model)), "main_input_name", None) != "input_ids":
+        return {}
+    loaded = models.as_loaded(model)
+    facts = {"revision": loaded.revision, "kind": loaded.kind, "causal": loaded.causal}
+    return {"model": loaded.name, **facts} if loaded.kind == "text" else {}
+
+
 def _tasks(dataloader: Iterable[Any], reader: BatchReader, layout: Layout) -> Iterator[Task]:
     for number, item in enumerate(dataloader):
         batch = reader.read(item)
         layout.note_labels(batch)
-        content = (batch.args, batch.kwargs, batch.mask, batch.targets)
+        mask = batch.mask
+        if mask is not None and "masked" in batch.exclude:
+            mask = mask.cpu() & ~batch.exclude["masked"]
+        content = (batch.args, batch.kwargs, mask, batch.targets)
         yield Task(number, digest(content, number), partial(replace, batch))

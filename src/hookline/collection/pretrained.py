@@ -1,32 +1,36 @@
-"""`collect_from`: a Hugging Face model, over text or images."""
+"""`collect_from`: a model, over data that Hookline prepares for it."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import warnings
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from hookline import models
-from hookline._console import say
 from hookline._files import PathLike, as_path
+from hookline._replacing import check_replaceable
 from hookline.collection.job import Job, fill_store
 from hookline.collection.layout import Layout
-from hookline.collection.resume import Task
+from hookline.collection.resume import Task, stored_manifest
 from hookline.collection.runner import Runner, weights_fingerprint
 from hookline.data import open_data
-from hookline.errors import InputError
+from hookline.data.documents import places_of
+from hookline.data.mixing import sources_of
+from hookline.data.parts import choose_part
+from hookline.errors import HooklineWarning, InputError
 from hookline.hooks import expand_sites
 from hookline.models import cpu, inputs
 from hookline.parallel import explain_out_of_memory, get_global_communicator
 from hookline.store.codecs import DTypeLike, dtype_name, storage_dtype
-from hookline.store.manifest import MANIFEST, Provenance, read_manifest
+from hookline.store.manifest import Provenance, store_files
 from hookline.store.trees import digest
 
 
 def collect_from(
-    model: "PathLike | models.LoadedModel",
-    data: PathLike | Sequence[PathLike] | None = None,
+    model: "models.AnyModel",
+    data: Any = None,
     *,
     out: PathLike,
     sites: str | Sequence[str] | None = None,
@@ -44,24 +48,66 @@ def collect_from(
     revision: str | None = None,
     device: str | None = None,
     model_dtype: DTypeLike = None,
+    tokenizer: Any = None,
+    roles: str | Sequence[str] | None = None,
+    add_generation_prompt: bool = False,
+    pack: bool = False,
+    mix: Sequence[float] | Mapping[str, float] | None = None,
+    encoding: str | None = None,
+    token_dtype: str | None = None,
+    tower: str | None = None,
+    trust_remote_code: bool = False,
+    device_map: Any = None,
+    overwrite: bool = False,
 ) -> str:
     """Write or resume the store `out`, with a row per token or patch, and return its path.
 
-    `model` is a hub name, a folder or what `load_model` returns. `data` is files, folders, globs
-    or a hub data set; without it, the prose that ships inside Python. `sites` defaults to a middle
-    block, and `tokens` to all that the data has. `pool` ("mean", "first" or "last") makes one row
-    of each sequence. Rows are stored in `dtype`, and the model runs in `model_dtype`.
+    Args:
+        model: A hub name, a folder, what `load_model` returns, or a module with its `tokenizer`.
+            `revision`, `device`, `tower`, `trust_remote_code` and `device_map` are `load_model`'s.
+        data: Files, folders, globs or a hub data set; or strings, conversations or token ids in a
+            list, a `Dataset` or a frame. By default, the prose that ships inside Python.
+        sites: By default, a middle block.
+        tokens: How many rows to keep. By default, all that the data has.
+        dtype: What rows are stored in. The model runs in `model_dtype`.
+        pool: "mean", "first" or "last" makes one row of each sequence, and "model" is a
+            sentence-transformers model's own pooling.
+        roles: The speakers whose tokens give rows. The model still reads whole conversations.
+        add_generation_prompt: End each conversation where the model's reply would start.
+        pack: Join documents into full contexts.
+        mix: A weight for each source in `data`, which is then a list or a dict of sources.
+        overwrite: Replace the store in `out`, rather than resume it.
     """
-    encoding = storage_dtype(dtype)
-    layout = Layout("tokens", pool, max_norm=max_norm)
-    # A mean must spare the attention sink, but the token at either end is often the one wanted.
-    at_an_end = pool in ("first", "last")
+    root, stored_as = as_path(out), storage_dtype(dtype)
+    Layout("tokens", None if pool == "model" else pool, max_norm=max_norm)  # Refuse these early.
     with get_global_communicator().agree():
-        model = models.as_loaded(model, device=device, revision=revision, dtype=model_dtype)
+        if overwrite:
+            check_replaceable(root, "a store", store_files)
+        model = models.as_loaded(
+            model,
+            device=device,
+            revision=revision,
+            dtype=model_dtype,
+            tokenizer=tokenizer,
+            tower=tower,
+            trust_remote_code=trust_remote_code,
+            device_map=device_map,
+        )
+        model, pool = choose_part(model, data, sites, pool)
         if model.kind == "text":
-            _refuse_inside(as_path(out), data)
-        earlier = _stored_provenance(as_path(out))
+            _refuse_inside(root, data, is_mix=mix is not None)
+        earlier = Provenance()
+        if not overwrite and (manifest := stored_manifest(root)):
+            earlier = manifest.provenance
         names = expand_sites(model.module, sites or model.default_site())
+        # A mean must spare the attention sink, but the token at either end is often the one
+        # wanted, and a model's own pooling takes its special tokens too.
+        keeps_all = pool in ("first", "last") or pool == model.pooling == "mean"
+        if add_generation_prompt and pool == "last" and roles is not None:
+            raise InputError(
+                "The generation prompt belongs to no speaker, so with roles the last row would not "
+                "be the one from which the reply starts. Leave out --roles."
+            )
         source = open_data(
             model,
             data,
@@ -70,21 +116,30 @@ def collect_from(
             batch_size=batch_size,
             # The default depends on the device, and a store must resume on any.
             batch_tokens=batch_tokens or earlier.options.get("batch_tokens"),
+            keep_first=keep_first or keeps_all,
+            keep_special=keep_special or keeps_all,
+            whole_documents=pool is not None,
+            roles=roles,
+            add_generation_prompt=add_generation_prompt,
+            pack=pack,
+            mix=mix,
             text_column=text_column,
             label_column=label_column,
-            keep_first=keep_first or at_an_end,
-            keep_special=keep_special or at_an_end,
-            whole_documents=pool is not None,
+            encoding=encoding,
+            token_dtype=token_dtype,
         )
     if source.exhausted:
-        say(f"The data has only {source.rows:,} of the {tokens:,} tokens asked for. Taking those.")
+        message = f"The data has only {source.rows:,} of the {tokens:,} tokens asked for."
+        warnings.warn(f"{message} Taking those.", HooklineWarning, stacklevel=2)
     first = source[0]
-    layout = replace(
-        layout,
-        rows="tokens" if first.mask is not None else "patches",
+    layout = Layout(
+        "tokens" if first.mask is not None else "patches",
+        pool,
+        max_norm=max_norm,
         extras=() if first.targets is None else ("target",),
     )
-    options = {"sites": names, "dtype": encoding, **layout.options, **source.options}
+    options = {"sites": names, "dtype": stored_as, **layout.options, **source.options}
+    options |= model.options
     if model_dtype is not None:
         options["model_dtype"] = dtype_name(model_dtype)
     provenance = Provenance(
@@ -105,36 +160,33 @@ def collect_from(
             for number in range(len(source))
         ),
         provenance=provenance,
-        dtype=encoding,
+        dtype=stored_as,
         batches=len(source),
         rows=source.samples if pool else source.rows if first.mask is not None else None,
         labels=lambda: source.labels,
         items=source.items,
+        overwrite=overwrite,
     )
     option = "batch_tokens (--batch-tokens)"
     if batch_size or model.kind != "text":
         option = "batch_size (--batch-size)"
     remedy = f"Collect into a new folder with a lower {option}, or with --model-dtype bf16."
     with explain_out_of_memory("collecting", remedy), cpu.tuned(model.module):
-        fill_store(as_path(out), job)
+        fill_store(root, job)
     return str(out)
 
 
-def _refuse_inside(out: Path, data: PathLike | Sequence[PathLike] | None) -> None:
+def _refuse_inside(out: Path, data: Any, *, is_mix: bool) -> None:
     """On resuming, the store's own JSON files would be read as text."""
     out = out.resolve()
-    places = data if isinstance(data, list | tuple) else [data]
-    folders = [Path(place).resolve() for place in places if place and isinstance(place, str | Path)]
+    sources = [] if data is None else sources_of(data) if is_mix else [data]
+    folders = [Path(place).resolve() for one in sources for place in places_of(one) or () if place]
     for folder in filter(out.is_relative_to, folders):
         if not any(name.startswith(".") for name in out.relative_to(folder).parts):
             raise InputError(
                 f"{out} is inside the data's folder, and would be read as data when it is "
                 "resumed. Choose a folder outside, or name the data's files with a glob."
             )
-
-
-def _stored_provenance(root: Path) -> Provenance:
-    return read_manifest(root).provenance if (root / MANIFEST).exists() else Provenance()
 
 
 def _weights(module: torch.nn.Module, stored: str | None) -> str:

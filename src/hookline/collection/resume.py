@@ -14,6 +14,9 @@ from hookline.store import draft, open_store
 from hookline.store.manifest import MANIFEST, Manifest, Provenance, Record, Shard, read_manifest
 from hookline.store.shard import DIGEST_MODULUS
 
+# The option that says on which device, and in which dtype, a store was begun. It may change.
+ARITHMETIC = "arithmetic"
+
 
 class Task(NamedTuple):
     """A batch that is built only if it is run."""
@@ -32,9 +35,13 @@ class Found:
     finished: bool = False
 
 
+def stored_manifest(root: Path) -> Manifest | None:
+    return read_manifest(root) if (root / MANIFEST).exists() else None
+
+
 def inspect_folder(root: Path, provenance: Provenance, lock: ExitStack) -> Found:
     """Look at `root`, and lock it unless there is nothing left to do."""
-    if (root / MANIFEST).exists() and (finished := read_manifest(root)).complete:
+    if (finished := stored_manifest(root)) and finished.complete:
         _refuse_changes(root, finished.provenance, provenance)
         with suppress(DamagedFileError):
             open_store(root).verify()
@@ -53,11 +60,14 @@ def inspect_folder(root: Path, provenance: Provenance, lock: ExitStack) -> Found
 
 def _refuse_changes(root: Path, before: Provenance, now: Provenance) -> None:
     if before.weights is None:
-        raise InputError(f"{root} holds a store that was not collected. Choose a new folder.")
+        raise InputError(
+            f"{root} holds a store that was not collected. Choose a new folder, or replace it with "
+            "overwrite=True (--overwrite)."
+        )
     changes = [
         f"{name} was {before.options.get(name)!r} and is now {now.options.get(name)!r}"
         for name in {**before.options, **now.options}
-        if before.options.get(name) != now.options.get(name)
+        if name != ARITHMETIC and before.options.get(name) != now.options.get(name)
     ]
     # Other options make other batches of the same data.
     if not changes and before.data_fingerprint != now.data_fingerprint:
@@ -66,16 +76,16 @@ def _refuse_changes(root: Path, before: Provenance, now: Provenance) -> None:
     if before.weights != now.weights:
         renamed = f" (it was {before.model})" if before.model != now.model else ""
         changes.append(f"the model or its weights have changed{renamed}")
-    elif before.revision != now.revision:
+    elif before.revision and now.revision and before.revision != now.revision:
         changes.append(f"the model's revision was {before.revision} and is now {now.revision}")
     if changes:
-        raise _changed(root, "; ".join(changes))
+        raise changed(root, "; ".join(changes))
 
 
-def _changed(root: Path, what: str) -> InputError:
+def changed(root: Path, what: str) -> InputError:
     return InputError(
         f"{root} holds a store that was collected differently: {what}. Run it as before to "
-        "resume, or choose a new folder."
+        "resume, choose a new folder, or replace it with overwrite=True (--overwrite)."
     )
 
 
@@ -97,12 +107,12 @@ def remaining(root: Path, found: Found, tasks: Iterable[Task]) -> Iterator[Task]
             if shard.start not in done:
                 gaps.append(task)
         if total % DIGEST_MODULUS != shard.digest:
-            raise _changed(
+            raise changed(
                 root,
                 f"the data has changed, somewhere in batches {shard.start} to {shard.stop - 1} "
                 "(a loader that shuffles needs a seeded generator)",
             )
         reached = shard.stop
     if found.manifest.complete and next(stream, None) is not None:
-        raise _changed(root, f"the data has grown beyond its {reached} batches")
+        raise changed(root, f"the data has grown beyond its {reached} batches")
     return chain(gaps, stream)

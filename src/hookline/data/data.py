@@ -1,16 +1,18 @@
-"""`open_data`: from the files or data sets that the user names to batches for a model."""
+"""`open_data`: from whatever data the user names or holds to batches for a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import Any
 
-from hookline._arguments import optional_whole_number
-from hookline._files import PathLike
+from hookline._arguments import as_list, optional_whole_number
 from hookline.data import prose
 from hookline.data.documents import describe, places_of, read_documents
-from hookline.data.records import Reading
+from hookline.data.mixing import open_mix
+from hookline.data.records import Document, Reading
 from hookline.data.source import Source
-from hookline.data.text import TextSource, choose_framing
+from hookline.data.text import TextSource
 from hookline.errors import InputError
+from hookline.models import inputs
 from hookline.models.loaded import LoadedModel
 
 # A CPU is fastest with batches whose activations fit in its caches. A GPU needs larger ones.
@@ -20,24 +22,25 @@ _GPU_BATCH_TOKENS = 16_384
 
 def open_data(
     model: LoadedModel,
-    data: PathLike | Sequence[PathLike] | None = None,
+    data: Any = None,
     *,
     tokens: int | None = None,
     context: int | None = None,
     batch_size: int | None = None,
     batch_tokens: int | None = None,
-    text_column: str | None = None,
-    label_column: str | None = None,
     keep_first: bool = False,
     keep_special: bool = False,
     whole_documents: bool = False,
+    roles: str | Sequence[str] | None = None,
+    add_generation_prompt: bool = False,
+    pack: bool = False,
+    mix: Sequence[float] | Mapping[str, float] | None = None,
+    **reading: Any,
 ) -> Source:
     """Read `data` once, so that any fault in it shows now, and return its batches.
 
-    `data` is a file, a folder, a glob, a hub data set, or a list of them; None is Python's own
-    prose. `tokens` limits the kept positions. `context` is the length of a sequence: by default
-    128, or with `whole_documents` all that the model takes. A batch holds `batch_size` sequences or
-    images or, without that, up to `batch_tokens` positions.
+    The arguments are `collect_from`'s, and `reading` are those that `Reading` has. With
+    `whole_documents`, each sequence is to give one row.
     """
     usual = _CPU_BATCH_TOKENS if model.device.type == "cpu" else _GPU_BATCH_TOKENS
     options: dict[str, Any] = {
@@ -49,40 +52,69 @@ def open_data(
         "keep_special": keep_special,
         "whole_documents": whole_documents,
     }
-    places = None if data is None else places_of(data)
-    description = prose.DESCRIPTION if data is None else describe(data)
-    reading = Reading(text_column, label_column)
-    if model.kind == "audio":
-        raise InputError(
-            f"{model.name} takes audio, and Hookline prepares only text and images. "
-            "Pass the model and your own batches to hookline.collect."
-        )
-    if reading != Reading() and (model.kind == "images" or data is None):
-        what = (
-            "Images are labelled by their subfolders, and have"
-            if places
-            else "The default data has"
-        )
-        raise InputError(f"{what} no columns. Leave out --text-column and --label-column.")
-    if model.kind == "images":
-        from hookline.data.images import ImageSource
-
-        if not places:
-            raise InputError(f"{model.name} takes images. Give a folder of them with --data.")
-        return ImageSource(model, places, description, options)
-
-    framing = choose_framing(
-        model,
-        optional_whole_number("context", context),
-        whole=whole_documents,
-        keep_first=keep_first,
-        keep_special=keep_special,
+    # A store records these only where they are given.
+    chosen = _given(
+        roles=_checked_roles(roles), add_generation_prompt=add_generation_prompt, pack=pack
     )
-    options |= {
-        "context": framing.context,
-        "keep_first": keep_first,
-        "text_column": text_column,
-        "label_column": label_column,
-    }
-    documents = prose.python_prose() if data is None else read_documents(data, reading)
-    return TextSource(model, documents, framing, description, options)
+    if model.kind != "text":
+        return _open_folder(model, data, options, chosen | _given(mix=mix, **reading))
+    if data is None and (given := _given(**reading)):
+        raise InputError(f"The default data has no columns or files. Leave out {_flags(given)}.")
+    if pack and (whole_documents or reading.get("label_column")):
+        raise InputError(
+            "A packed sequence holds parts of several documents, so it has no one label, and "
+            "cannot be pooled. Leave out --pack, or --pool and --label-column."
+        )
+    blend, sources = (None, [data]) if mix is None else open_mix(data, mix)
+    options |= chosen | _given(mix=blend and blend.shares)
+    options |= {"context": optional_whole_number("context", context), "keep_first": keep_first}
+    options |= {name: reading.get(name) for name in ("text_column", "label_column")}
+    how = Reading(**reading, vocabulary=inputs.vocabulary(model))
+    description = prose.DESCRIPTION if data is None else ", ".join(map(describe, sources))
+    with ExitStack() as stack:
+        documents: list[Iterable[Document]] = [
+            prose.python_prose()
+            if data is None
+            else stack.enter_context(closing(read_documents(source, how)))
+            for source in sources
+        ]
+        return TextSource(model, documents, blend, description, options)
+
+
+def _open_folder(
+    model: LoadedModel, data: Any, options: dict[str, Any], for_text: dict[str, Any]
+) -> Source:
+    if for_text:
+        raise InputError(
+            f"{model.name} takes {model.kind}, whose files are labelled by their subfolders and "
+            f"have no columns. Leave out {_flags(for_text)}."
+        )
+    if data is None or not (places := places_of(data)):
+        raise InputError(
+            f"{model.name} takes {model.kind}. Give a folder of such files with --data or, for "
+            "batches in memory, use hookline.collect."
+        )
+    if model.kind == "audio":
+        from hookline.data.audio import AudioSource
+
+        return AudioSource(model, places, describe(data), options)
+    from hookline.data.images import ImageSource
+
+    return ImageSource(model, places, describe(data), options)
+
+
+def _checked_roles(roles: Any) -> list[str] | None:
+    if roles is None:
+        return None
+    names = sorted(roles) if isinstance(roles, set) else as_list(roles)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InputError(f"roles is {roles!r:.60}. Name some speakers, as in roles=['assistant'].")
+    return sorted(set(names))
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value not in (None, False)}
+
+
+def _flags(names: Iterable[str]) -> str:
+    return " and ".join(f"--{name.replace('_', '-')}" for name in names)

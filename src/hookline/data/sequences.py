@@ -1,6 +1,5 @@
-"""Cutting documents into sequences, and grouping sequences of like length into batches."""
+"""A sequence of tokens as the model reads it, and which of its positions give rows."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,110 +7,71 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
+Mask = NDArray[np.bool_]
 
-# Sequences are sorted by length within windows of at most this many tokens, or sequences.
-_WINDOW_TOKENS = 1 << 19
-_WINDOW_SEQUENCES = 1 << 14
-# A batch closes when padding exceeds this share of its token budget. Beyond that, the padding costs
-# more time than another call of the model would.
-_PADDING_SHARE = 1 / 32
+# Every store of conversations numbers these alike. Other roles follow, as they appear.
+ROLES = ("text", "template", "system", "user", "assistant")
+TEXT, TEMPLATE = 0, 1
 
 
 class Sequence(NamedTuple):
-    number: int
-    document: int
-    label: str | None
+    """`documents` and `roles` have an entry for each token."""
+
     ids: Ids
+    documents: NDArray[np.int64]
+    roles: Ids
+    label: str | None = None
+    suffix: int = 0
+    """How many closing special tokens it ends with."""
+    cut: int = 0
+    """How many more tokens its conversation has than fit."""
+    source: int = 0
+    number: int = 0
+    """Its place in the order of reading."""
+
+    def shortened(self, kept: Mask, rows: int) -> "Sequence":
+        """Truncated to `rows` of its `kept` positions, but still with its closing tokens."""
+        places, body_end = np.flatnonzero(kept), len(self.ids) - self.suffix
+        before_suffix = rows - int(kept[body_end:].sum())
+        if before_suffix < 1:
+            taken = np.arange(places[rows - 1] + 1)
+        else:
+            taken = np.r_[: places[before_suffix - 1] + 1, body_end : len(self.ids)]
+        return self._replace(
+            ids=self.ids[taken], documents=self.documents[taken], roles=self.roles[taken]
+        )
 
 
 @dataclass(frozen=True)
-class Framing:
-    """How tokens become a sequence, and which of its positions are kept."""
+class Selection:
+    """Which positions give rows."""
 
-    context: int
-    prefix: list[int]
-    suffix: list[int]
-    special: NDArray[np.bool_]  # By token id.
+    special: Mask
+    """By token id."""
+    starts: list[int]
+    """The tokens that begin a text. In a conversation only these count as special, since the
+    others mark its turns, and much of what sets a chat model apart happens on those."""
     keep_first: bool
     keep_special: bool
+    roles: list[str] | None
 
-    @property
-    def room(self) -> int:
-        """How many of a document's tokens fit in one sequence."""
-        return self.context - len(self.prefix) - len(self.suffix)
+    def exclude(self, ids: NDArray[np.integer], roles: Ids, names: list[str]) -> dict[str, Mask]:
+        """Reason -> the positions of `ids` (..., T) that it leaves out. `names` are the roles'."""
+        reasons, gone = {}, np.zeros(ids.shape, dtype=bool)
+        if not self.keep_first:
+            gone[..., 0] = True
+            reasons["first_position"] = gone
+        if not self.keep_special:
+            special = self.special[ids]
+            if roles.any():
+                special = np.where(roles == TEXT, special, np.isin(ids, self.starts))
+            reasons["special"], gone = special & ~gone, special | gone
+        if self.roles is not None:
+            reasons["role"] = np.array([name not in self.roles for name in names])[roles] & ~gone
+        return reasons
 
-    def cut(self, pieces: Iterable[list[int]]) -> Iterator[Ids]:
-        """One document's sequences, from its ids in pieces of any size."""
-        rest: list[int] = []
-        for piece in pieces:
-            rest += piece
-            full = len(rest) - len(rest) % self.room
-            for start in range(0, full, self.room):
-                yield self._wrap(rest[start : start + self.room])
-            del rest[:full]
-        if rest:
-            yield self._wrap(rest)
-
-    def _wrap(self, body: list[int]) -> Ids:
-        return np.array(self.prefix + body + self.suffix, dtype=np.int32)
-
-    def exclude(self, ids: NDArray[np.integer]) -> dict[str, NDArray[np.bool_]]:
-        """Reason -> the positions of `ids` (..., T) that it leaves out."""
-        first = np.zeros(ids.shape, dtype=bool)
-        first[..., 0] = not self.keep_first
-        reasons = {} if self.keep_first else {"first_position": first}
-        return reasons if self.keep_special else {**reasons, "special": self.special[ids] & ~first}
-
-    def kept(self, ids: Ids) -> NDArray[np.bool_]:
-        kept = np.ones(len(ids), dtype=bool)
-        for excluded in self.exclude(ids).values():
+    def kept(self, sequence: Sequence, names: list[str]) -> Mask:
+        kept = np.ones(len(sequence.ids), dtype=bool)
+        for excluded in self.exclude(sequence.ids, sequence.roles, names).values():
             kept &= ~excluded
         return kept
-
-    def shorten(self, ids: Ids, rows: int) -> Ids:
-        """Truncate a sequence to `rows` kept positions, keeping its closing special tokens."""
-        kept = self.kept(ids)
-        body_end = len(ids) - len(self.suffix)
-        before_suffix = rows - int(kept[body_end:].sum())
-        positions = np.flatnonzero(kept)
-        if before_suffix < 1:
-            return ids[: positions[rows - 1] + 1]
-        return np.concatenate([ids[: positions[before_suffix - 1] + 1], ids[body_end:]])
-
-
-def group(
-    sequences: Iterable[Sequence], batch_size: int | None, batch_tokens: int
-) -> Iterator[list[Sequence]]:
-    """Batches of `batch_size` sequences or, without one, of up to `batch_tokens` positions."""
-    for window in _windows(sequences, batch_size or 1):
-        window.sort(key=lambda sequence: -len(sequence.ids))
-        if batch_size:
-            yield from (window[at : at + batch_size] for at in range(0, len(window), batch_size))
-        else:
-            yield from _fill(window, batch_tokens)
-
-
-def _windows(sequences: Iterable[Sequence], multiple: int) -> Iterator[list[Sequence]]:
-    window: list[Sequence] = []
-    tokens = 0
-    for sequence in sequences:
-        window.append(sequence)
-        tokens += len(sequence.ids)
-        full = tokens >= _WINDOW_TOKENS or len(window) >= _WINDOW_SEQUENCES
-        if full and len(window) % multiple == 0:
-            yield window
-            window, tokens = [], 0
-    if window:
-        yield window
-
-
-def _fill(longest_first: list[Sequence], budget: int) -> Iterator[list[Sequence]]:
-    batch, padding = longest_first[:1], 0
-    for sequence in longest_first[1:]:
-        width = len(batch[0].ids)
-        padding += width - len(sequence.ids)
-        if (len(batch) + 1) * width > budget or padding > budget * _PADDING_SHARE:
-            yield batch
-            batch, padding = [], 0
-        batch.append(sequence)
-    yield batch

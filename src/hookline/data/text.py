@@ -1,147 +1,136 @@
-"""Text as a source of batches. It is read and tokenised once, before the model runs."""
+"""Text, conversations and token ids as a source of batches, read once before the model runs."""
 
 import dataclasses
 import json
 import warnings
+import zlib
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from hookline._console import progress
-from hookline.data.labels import Labels
+from hookline._console import first_few, progress
+from hookline.data.cutting import Cutter
+from hookline.data.grouping import group
+from hookline.data.mixing import Mix
 from hookline.data.records import Document
-from hookline.data.sequences import Framing, Ids, Sequence, group
+from hookline.data.sequences import ROLES, Selection, Sequence
 from hookline.data.spool import Spool
-from hookline.data.tokens import special_ids, tokenise, wrapping
+from hookline.data.tokens import special_ids
 from hookline.errors import HooklineWarning, InputError
 from hookline.models import inputs
 from hookline.models.batch import Batch
 from hookline.models.loaded import LoadedModel
-
-_USUAL_CONTEXT = 128
-_CONTEXT_WITHOUT_A_LIMIT = 2048
-
-
-def choose_framing(
-    model: LoadedModel, context: int | None, *, whole: bool, keep_first: bool, keep_special: bool
-) -> Framing:
-    limit = inputs.max_context(model)
-    if context is None:
-        longest = limit or _CONTEXT_WITHOUT_A_LIMIT
-        context = longest if whole else min(longest, _USUAL_CONTEXT)
-    if limit is not None and context > limit:
-        raise InputError(
-            f"A context of {context:,} tokens is longer than the {limit:,} that {model.name} "
-            f"takes. Use --context {limit} or less."
-        )
-    prefix, suffix = wrapping(model.tokenizer)
-    shortest = max(len(prefix), not keep_first) + len(suffix) + 1
-    if context < shortest:
-        raise InputError(
-            f"A context of {context} leaves no room for text beside the first position and the "
-            f"special tokens. Use --context {shortest} or more."
-        )
-    special = np.isin(
-        np.arange(inputs.vocabulary(model)), [*special_ids(model.tokenizer), *prefix, *suffix]
-    )
-    return Framing(context, prefix, suffix, special, keep_first, keep_special)
+from hookline.models.passes import configured_special_ids
 
 
 class TextSource:
-    """A `Source` of text. Token ids are kept in a temporary file, at four bytes each."""
+    """A `Source` of tokens. They are kept in a temporary file, at four bytes each.
+
+    `sources` has one iterable of documents, or one for each part of the `mix`.
+    """
 
     items = None
 
     def __init__(
         self,
         model: LoadedModel,
-        documents: Iterable[Document],
-        framing: Framing,
+        sources: list[Iterable[Document]],
+        mix: Mix | None,
         description: str,
         options: dict[str, Any],
     ) -> None:
         self.description, self.options = description, options
         self.rows = self.samples = 0
-        self._model, self._framing = model, framing
-        self._labels = Labels()
-        self._digest = xxhash.xxh3_64()
-        self._empty, self._first_empty = 0, ""
-        self._continued = 0
-        self._headers, self._ids = Spool(), Spool()
+        self._model, self._mix = model, mix
+        self._cutter = cutter = Cutter(
+            model,
+            options["context"],
+            whole=options["whole_documents"],
+            pack=bool(options.get("pack")),
+            reply=bool(options.get("add_generation_prompt")),
+        )
+        self._selection = _choose_selection(model, cutter, options)
+        self._digest, self._roles_seen = xxhash.xxh3_64(), set[int]()
+        self._headers, self._ids, self._marks = Spool(), Spool(), Spool()
 
-        sequences = self._survey(documents)
-        for batch in group(sequences, options["batch_size"], options["batch_tokens"]):
-            header = [(one.number, one.document, one.label, len(one.ids)) for one in batch]
-            self._headers.append(json.dumps(header).encode())
-            self._ids.append(b"".join(one.ids.tobytes() for one in batch))
-        self._report()
-        self._labels.settle(lambda: (x for n in range(len(self)) for x in self._header(n)[2]))
-        self.labels = self._labels.names
+        # With several sources, their documents are numbered in turns.
+        streams = [
+            cutter.sequences(zip(count(place, len(sources)), documents, strict=False))
+            for place, documents in enumerate(sources)
+        ]
+        sequences = self._survey(streams[0] if mix is None else mix.of(streams, self._rows_of))
+        sizes = options["batch_size"], options["batch_tokens"]
+        for batch in group(sequences, *sizes, padded=model.takes_padding):
+            self._spool(batch)
+        self._check_rows()
+        cutter.warn()
+        cutter.labels.settle(lambda: (x for n in range(len(self)) for x in self._header(n)[1]))
+        self.labels = cutter.labels.names
         self.fingerprint = self._digest.hexdigest()
         self.exhausted = options["tokens"] is not None and self.rows < options["tokens"]
+        names = {"role": cutter.roles} if cutter.has_conversations else {}
+        names |= {"source": mix.names} if mix else {}
+        self.options = options | {"context": cutter.context} | ({"names": names} if names else {})
 
-    def _survey(self, documents: Iterable[Document]) -> Iterator[Sequence]:
+    def _rows_of(self, sequence: Sequence) -> int:
+        rows = int(self._selection.kept(sequence, self._cutter.roles).sum())
+        return min(rows, 1) if self.options["whole_documents"] else rows
+
+    def _survey(self, sequences: Iterable[Sequence]) -> Iterator[Sequence]:
         """Yield the sequences in reading order up to the token limit, and count and hash them."""
         limit = self.options["tokens"]
         with progress("Reading tokens", None) as advance:
-            for number, label, ids in self._cut(documents):
-                rows = int(self._framing.kept(ids).sum())
+            for sequence in sequences:
+                kept = self._selection.kept(sequence, self._cutter.roles)
+                rows = int(kept.sum())
                 if limit and self.rows + rows > limit and not self.options["whole_documents"]:
                     rows = limit - self.rows
-                    ids = self._framing.shorten(ids, rows)
-                self._digest.update(f"{number} {len(ids)} {label!a}".encode() + ids.tobytes())
-                yield Sequence(self.samples, number, label, ids)
+                    sequence = sequence.shortened(kept, rows)
+                ids, documents, roles, label = sequence[:4]
+                self._digest.update(f"{documents[0]} {len(ids)} {label!a}".encode() + ids.tobytes())
+                if roles[0] or documents[0] != documents[-1]:
+                    self._digest.update(documents.tobytes() + roles.tobytes())
+                    self._roles_seen.update(np.unique(roles).tolist())
+                else:
+                    self._roles_seen.add(int(roles[0]))
+                yield sequence._replace(number=self.samples)
                 self.samples += 1
                 self.rows += rows
                 advance(rows)
                 if limit and self.rows >= limit:
                     return
 
-    def _cut(self, documents: Iterable[Document]) -> Iterator[tuple[int, str | None, Ids]]:
-        tokenised = tokenise(self._model.tokenizer, documents)
-        for (number, document), pieces in groupby(tokenised, key=lambda entry: entry[:2]):
-            count = 0
-            for count, ids in enumerate(self._framing.cut(entry[2] for entry in pieces), 1):
-                self._check_vocabulary(ids, document)
-                if count == 1 and document.label is not None:
-                    self._labels.add(document.label, document.where)
-                self._continued += count == 2
-                yield number, document.label, ids
-            if count == 0:
-                self._empty += 1
-                self._first_empty = self._first_empty or document.where
+    def _spool(self, batch: list[Sequence]) -> None:
+        header = [(one.number, one.label, len(one.ids), one.source, one.cut) for one in batch]
+        self._headers.append(json.dumps(header).encode())
+        self._ids.append(b"".join(one.ids.tobytes() for one in batch))
+        marks = np.concatenate([(one.documents, one.roles) for one in batch], 1, dtype=np.int64)
+        # They come in long runs, and so shrink to almost nothing.
+        self._marks.append(zlib.compress(marks.tobytes(), 1))
 
-    def _check_vocabulary(self, ids: Ids, document: Document) -> None:
-        if (largest := int(ids.max())) >= inputs.vocabulary(self._model):
-            raise InputError(
-                f"{document.where}: the tokenizer gives id {largest:,}, and {self._model.name} has "
-                f"only {inputs.vocabulary(self._model):,} embeddings. Use its own tokenizer."
-            )
-
-    def _report(self) -> None:
+    def _check_rows(self) -> None:
         if self.samples == 0:
             raise InputError(f"There is no text in {self.description}: it is empty. Check --data.")
+        if (wanted := self._selection.roles) is not None:
+            found = [self._cutter.roles[number] for number in sorted(self._roles_seen)]
+            absent = [role for role in wanted if role not in found]
+            problem = f"No token of {self.description} has the role {first_few(absent, 5)}"
+            if found == [ROLES[0]]:
+                raise InputError(f"{self.description} has no conversations. Leave out --roles.")
+            if absent == wanted:
+                raise InputError(f"{problem}. Choose from: {first_few(found, 12)}.")
+            if absent:
+                message = f"{problem}. Its roles are: {first_few(found, 12)}."
+                warnings.warn(message, HooklineWarning, stacklevel=4)
         if self.rows == 0:
             raise InputError(
                 f"Every token of {self.description} is special or the first of its sequence, and "
                 "those are left out. Give longer texts, or use --keep-first or --keep-special."
             )
-        if self._empty:
-            message = (
-                f"Empty documents were passed over: {self._empty:,}, "
-                f"the first at {self._first_empty}."
-            )
-            warnings.warn(message, HooklineWarning, stacklevel=4)
-        if self._continued and self.options["whole_documents"]:
-            message = (
-                f"Documents longer than the context of {self._framing.context:,} tokens: "
-                f"{self._continued:,}. Each needs several sequences, and so gives several rows."
-            )
-            warnings.warn(message, HooklineWarning, stacklevel=4)
 
     def _header(self, number: int) -> list[tuple[Any, ...]]:
         return list(zip(*json.loads(self._headers[number]), strict=True))
@@ -153,16 +142,44 @@ class TextSource:
         return (self[number] for number in range(len(self)))
 
     def __getitem__(self, number: int) -> Batch:
-        sequences, documents, labels, lengths = self._header(number)
+        sequences, labels, lengths, sources, cut = self._header(number)
         ids = torch.frombuffer(bytearray(self._ids[number]), dtype=torch.int32)
         batch = inputs.pad(self._model, ids.split(lengths))
         assert batch.tokens is not None
         assert batch.mask is not None
-        reasons = self._framing.exclude(batch.tokens.numpy())
+        marks = np.zeros((2, *batch.mask.shape), np.int64)
+        spooled = np.frombuffer(zlib.decompress(self._marks[number]), np.int64)
+        marks[:, batch.mask.numpy()] = spooled.reshape(2, -1)
+        documents, roles = torch.from_numpy(marks)
+
+        columns = {"document": documents} if self.options.get("pack") else {}
+        if self._cutter.has_conversations:
+            columns["role"] = roles.int()
+        if self._mix is not None:
+            columns["source"] = torch.tensor(sources, dtype=torch.int32)
+        reasons = self._selection.exclude(batch.tokens.numpy(), marks[1], self._cutter.roles)
+        targets = None if labels[0] is None else self._cutter.labels.encode(labels)
         return dataclasses.replace(
             batch,
-            documents=torch.tensor(documents),
+            documents=documents[:, 0],
             sequences=torch.tensor(sequences),
             exclude={why: torch.from_numpy(where) & batch.mask for why, where in reasons.items()},
-            targets=None if labels[0] is None else torch.from_numpy(self._labels.encode(labels)),
+            targets=None if targets is None else torch.from_numpy(targets),
+            columns=columns,
+            cut=sum(cut),
         )
+
+
+def _choose_selection(model: LoadedModel, cutter: Cutter, options: dict[str, Any]) -> Selection:
+    shortest = max(len(cutter.prefix), not options["keep_first"]) + len(cutter.suffix) + 1
+    if cutter.context < shortest:
+        raise InputError(
+            f"A context of {cutter.context} leaves no room for text beside the first position and "
+            f"the special tokens. Use --context {shortest} or more."
+        )
+    tokenizer = model.tokenizer
+    named = special_ids(tokenizer) if tokenizer else configured_special_ids(model.module)
+    special = np.isin(np.arange(inputs.vocabulary(model)), [*named, *cutter.prefix, *cutter.suffix])
+    return Selection(
+        special, cutter.prefix, options["keep_first"], options["keep_special"], options.get("roles")
+    )

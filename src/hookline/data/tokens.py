@@ -28,10 +28,10 @@ class _Piece(NamedTuple):
 
 
 def tokenise(
-    tokenizer: Any, documents: Iterable[Document]
+    tokenizer: Any, documents: Iterable[tuple[int, Document]]
 ) -> Iterator[tuple[int, Document, list[int]]]:
     """Yield (number, document, ids) for each piece. Even an empty document has one piece."""
-    pieces = (piece for entry in enumerate(documents) for piece in _pieces(*entry))
+    pieces = (piece for entry in documents for piece in _pieces(*entry))
     for group in _groups(pieces):
         texts = [piece.overlap + piece.text for piece in group]
         for piece, ids in zip(group, _encode(tokenizer, texts), strict=True):

@@ -24,3 +24,7 @@ class Batch:
     """(B,) int64: each sequence's number in the data, in reading order."""
     targets: Tensor | None = None
     """(B, ...): each sample's label."""
+    columns: dict[str, Tensor] = field(default_factory=dict)
+    """Name -> (B,) or (B, T): what else is known of each sample or position, such as its role."""
+    cut: int = 0
+    """How many tokens were cut off the samples' ends, to fit the context."""

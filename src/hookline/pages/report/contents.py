@@ -17,6 +17,7 @@ from hookline.analysis.passages import by_token, read_passages
 from hookline.analysis.picks import BEFORE, BINS
 from hookline.data import PatchViewer
 from hookline.errors import HooklineError
+from hookline.pages.report.overview import without_folders
 from hookline.pages.report.page import note, to_base64
 from hookline.store import Store
 from hookline.store.reader import has_text
@@ -49,6 +50,8 @@ def describe(examples: Examples, tokenizer: Any) -> dict[str, Any]:
         "documents": _lookup(store, "document", rows),
         "positions": _lookup(store, "position", rows),
         "labels": _labels(store, rows),
+        "roles": _named(store, "role", rows),
+        "sources": _named(store, "source", rows),
         "text": text,
         "images": images,
     }
@@ -75,6 +78,13 @@ def _labels(store: Store, rows: ndarray) -> dict[str, Any] | None:
     names = dict(enumerate(store.labels or ()))
     shown = [names.get(target, f"target {target:.7g}") for target in distinct.tolist()]
     return {"names": shown, "index": index}
+
+
+def _named(store: Store, column: str, rows: ndarray) -> dict[str, Any] | None:
+    names = store.provenance.options.get("names", {}).get(column)
+    if names is None or (index := _lookup(store, column, rows)) is None:
+        return None
+    return {"names": list(map(without_folders, names)), "index": index}
 
 
 def _text(store: Store, rows: ndarray, windows: ndarray, tokenizer: Any) -> dict[str, Any]:

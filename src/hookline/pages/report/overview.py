@@ -39,16 +39,16 @@ def describe(
         + (f" from {store.documents:,} {documents}" if store.documents else ""),
     ]
     return {
-        "model": _without_folders(origin.model or str(store.path)),
+        "model": without_folders(origin.model or str(store.path)),
         "site": examples.site,
-        "facts": facts + ([_without_folders(origin.data)] if origin.data else []),
+        "facts": facts + ([without_folders(origin.data)] if origin.data else []),
         "figures": in_words(evaluation) if evaluation else [],
         "curves": _curves(Path(metrics)) if metrics else [],
         "densities": _densities(examples),
     }
 
 
-def _without_folders(name: str) -> str:
+def without_folders(name: str) -> str:
     """Shorten absolute paths to their last part, since the page will be read on other machines."""
     return ", ".join(Path(one).name if Path(one).is_absolute() else one for one in name.split(", "))
 

@@ -26,7 +26,8 @@ def describe(
 ) -> dict[str, Any]:
     directions = sae.directions.flatten(0, -2).to(device, torch.float32).contiguous()
     chosen = torch.from_numpy(latents).to(device)
-    effects = _effects(directions[chosen], model) if model and model.causal else None
+    has_words = model is not None and model.causal and model.tokenizer is not None
+    effects = _effects(directions[chosen], model) if model and has_words else None
     return {"nearest": _nearest(directions, chosen), "effects": effects}
 
 

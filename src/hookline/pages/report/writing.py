@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from hookline import models
+from hookline._console import format_bytes
+from hookline._display import one_line
 from hookline._files import PathLike, as_path, temporary_name, write_atomically, writing
 from hookline.analysis.evaluation import (
     Evaluation,
-    check_model,
+    checked_model,
     evaluate,
     model_of,
     outlier_warning,
@@ -42,6 +44,13 @@ class Report(NamedTuple):
     highlights: list[Highlight]
     """A few latents to look at first."""
 
+    def __repr__(self) -> str:
+        facts = repr(str(self.path)), format_bytes(self.size)
+        return one_line("Report", *facts, latents=self.latents, notes=self.notes or None)
+
+    def _repr_html_(self) -> str | None:
+        return page.inline(self.path)
+
 
 def write_report(
     sae: SparseAutoencoder | PathLike,
@@ -52,8 +61,9 @@ def write_report(
     latents: Iterable[int] | None = None,
     evaluation: Evaluation | None = None,
     metrics: PathLike | None = None,
-    model: "models.LoadedModel | PathLike | None" = None,
+    model: "models.AnyModel | None" = None,
     device: str | torch.device | None = None,
+    tokenizer: Any = None,
 ) -> Report:
     """Write the page `out`, which may replace an earlier report but no other file.
 
@@ -63,15 +73,16 @@ def write_report(
         evaluation: Figures that are already measured.
         metrics: Training's `metrics.jsonl`. By default the one in the SAE's folder.
         model: The store's model, if it is already loaded or has moved.
+        tokenizer: Its tokenizer, if that cannot be found by the model's name.
     """
-    check_model(model)
     path, store, device = as_path(out), as_store(store), choose_device(device)
     metrics, sae = metrics or _metrics_beside(sae), as_sae(sae)
     with _noting() as notes:
         site = fitting_column(sae, store, site).name
+        model = checked_model(model, tokenizer, site)
         chosen = _choose(latents, count_latents(sae))
         _claim(path)
-        model, tokenizer = _load(store, model, device)
+        model, tokenizer = _load(store, model, tokenizer, device)
         if evaluation is None:
             evaluation = _evaluate(sae, store, site, model, device)
         else:  # Evaluating is what checks the store's files otherwise.
@@ -146,29 +157,27 @@ def _choose(latents: Iterable[int] | None, total: int) -> np.ndarray:
 
 
 def _load(
-    store: Store, given: "models.LoadedModel | PathLike | None", device: torch.device
+    store: Store, given: "models.AnyModel | None", tokenizer: Any, device: torch.device
 ) -> "tuple[models.LoadedModel | None, Any]":
     """A text store's model, if it is causal, and its tokenizer, as far as they can be loaded."""
     origin = store.provenance
-    if given:
-        model = model_of(store, given, device)
-        return model, model.tokenizer
+    model = None if given is None else model_of(store, given, device, tokenizer)
     if not has_text(store):
-        return None, None
-    if origin.kind != "text" or origin.model is None:
-        page.note("Tokens are shown by their ids, since the store names no tokenizer.")
-        return None, None
+        return model, None
     try:
-        if origin.causal:
-            model = model_of(store, None, device)
-            return model, model.tokenizer
+        if model is None and origin.causal:
+            model = model_of(store, None, device, tokenizer)
     except HooklineError as error:
         page.note(f"The model's loss and the tokens that latents promote are missing. {error}")
     try:
-        return None, models.load_tokenizer(origin.model, origin.revision)
+        if model is not None:
+            return model, model.need_tokenizer()
+        if tokenizer is None and (origin.kind != "text" or origin.revision is None):
+            raise InputError("The store names no tokenizer. Pass one as tokenizer=.")
+        return None, tokenizer or models.load_tokenizer(str(origin.model), origin.revision)
     except HooklineError as error:
         page.note(f"Tokens are shown by their ids. {error}")
-        return None, None
+        return model, None
 
 
 def _evaluate(

@@ -20,7 +20,7 @@ async function unpack(group) {
 }
 
 const data = await unpack(JSON.parse(document.getElementById("data").textContent));
-const { text, images, labels, effects } = data;
+const { text, images, labels, roles, sources, effects } = data;
 
 const range = (start, stop) => Array.from({ length: Math.max(stop - start, 0) }, (_, i) => start + i);
 const part = (array, index, each) => array.subarray(index * each, (index + 1) * each);
@@ -41,6 +41,8 @@ const spreadPlaces = (index) => placesOf(index, data.top);
 
 const pieceAt = (spot) => text.pieces[text.tape[spot]];
 const labelAt = (place) => labels?.names[labels.index[place]];
+const roleAt = (place) => roles?.names[roles.index[place]];
+const sourceAt = (place) => sources?.names[sources.index[place]];
 const fileAt = (place) => images.names[data.documents[place]];
 
 // Where a character spans several tokens, only the last of them has text.
@@ -116,5 +118,6 @@ const SCOPES = Object.entries({
   "Fires on": searchIn(firesOn),
   Promotes: effects && searchIn((index) => effectsOf(index, 0).map((token) => token.text)),
   "In text": text && searchIn((index) => placesOf(index).map(passageText)),
+  Role: roles && searchIn((index) => topPlaces(index).map(roleAt)),
   "File name": images && searchIn((index) => placesOf(index).map(fileAt)),
 }).filter(([, matches]) => matches);

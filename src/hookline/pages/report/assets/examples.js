@@ -6,6 +6,8 @@ function origin(place) {
     data.documents && `document ${whole(data.documents[place])}`,
     data.positions && `position ${whole(data.positions[place])}`,
     labelAt(place),
+    roleAt(place),
+    sourceAt(place),
   ];
   return parts.filter(Boolean).join(" · ");
 }
@@ -74,7 +76,8 @@ function line(place, peak) {
     element("span.value", { title: origin(place), "--heat": value / peak }, activation(value)),
     text ? passage(place, peak) : element("bdi.origin", {}, origin(place)),
   );
-  if (text && labels) row.append(element("span.label", {}, chip(labelAt(place))));
+  const tags = [labelAt(place), roleAt(place)].filter((tag) => tag !== undefined);
+  if (text && tags.length) row.append(element("span.label", {}, tags.map((tag) => chip(tag))));
   if (text) row.onclick = () => getSelection().isCollapsed && row.classList.toggle("open");
   return row;
 }

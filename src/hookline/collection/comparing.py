@@ -1,0 +1,89 @@
+"""Checking that the model still computes what a store holds, by running one batch again.
+
+Equal weights and options do not prove that: a hook, `steer` or a patched `forward` changes neither.
+"""
+
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from hookline.collection.resume import ARITHMETIC, Found, Task, changed
+from hookline.store import Store
+from hookline.store.codecs import dtype_name
+from hookline.store.shard import Piece
+from hookline.store.shard_folder import ShardFolder
+
+# How far rows may differ, as a share of their norm: by the rounding of storage, of the same
+# arithmetic in another order, and of another device or dtype.
+_STORAGE = {"float16": 0.001, "bfloat16": 0.004, "int8": 0.05}
+_SAME_ARITHMETIC = 0.001
+_OTHER_ARITHMETIC = 0.1
+
+
+def arithmetic(model: nn.Module) -> str:
+    """The kind of device that the model runs on, and its dtype, such as "cpu float32"."""
+    weights = chain(model.parameters(), model.buffers())
+    first = next((one for one in weights if one.is_floating_point()), torch.empty(0))
+    device, dtype = first.device.type, first.dtype
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+    name = torch.cuda.get_device_name(first.device) if first.is_cuda else device
+    return f"{name} {dtype_name(dtype)}"
+
+
+class Witness:
+    """The first batch of the first intact shard that has rows."""
+
+    def __init__(self, found: Found) -> None:
+        manifest = found.manifest
+        if manifest is not None and not found.finished:
+            manifest = manifest.with_records(found.records)
+        shards = [] if manifest is None else manifest.shards
+        self._manifest, self._number = manifest, next((s.start for s in shards if s.rows), None)
+        self._task: Task | None = None
+
+    def note(self, task: Task) -> Task:
+        """Call this with every task, since the data can be read only once."""
+        if task.number == self._number:
+            self._task = task
+        return task
+
+    def check(self, root: Path, run: Callable[[Task], Piece], arithmetic_now: str) -> None:
+        if self._manifest is None or self._task is None:
+            return
+        store, fresh = Store(ShardFolder(root, self._manifest)), run(self._task)
+        if not fresh.rows:
+            return
+        if "position" in store and not torch.equal(
+            store["position"][: fresh.rows], fresh.columns["position"]
+        ):
+            raise changed(root, "other positions are kept now")
+        same = store.provenance.options.get(ARITHMETIC) == arithmetic_now
+        for column in (column for column in self._manifest.columns if column.site):
+            rows = fresh.columns[column.name]
+            limit = _STORAGE.get(column.dtype, 0) + (
+                _SAME_ARITHMETIC if same else _OTHER_ARITHMETIC
+            )
+            if (distance := _distance(store[column.name][: len(rows)], rows)) <= limit:
+                continue
+            # A model that draws random numbers, or adds in no fixed order, differs from itself.
+            if distance > limit + 4 * _distance(run(self._task).columns[column.name], rows):
+                raise changed(
+                    root,
+                    f"the model now gives other rows at {column.name}, though its weights are the "
+                    "same (is it being steered or edited, or was it then?)",
+                )
+
+
+def _distance(before: Tensor, now: Tensor) -> float:
+    """The root mean square of each row's difference over its norm, so a huge row hides nothing."""
+    if before.shape != now.shape:
+        return float("inf")
+    before, now = (rows.cpu().double().reshape(len(rows), -1) for rows in (before, now))
+    sizes = torch.maximum(before.norm(dim=1), now.norm(dim=1))
+    # Storage rounds a row that is nearly zero by more than a share of its own size.
+    sizes = sizes.clamp(min=max(float(sizes.median()), 1e-4))
+    return float(((before - now).norm(dim=1) / sizes).square().mean().sqrt())
