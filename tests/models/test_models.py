@@ -134,7 +134,7 @@ def test_damaged_and_changed_folders(gpt2, tmp_path):
     for file in [*folder.glob("tokenizer*"), *folder.glob("vocab*"), *folder.glob("merges*")]:
         file.unlink()
     with pytest.raises(InputError, match="tokenizer"):
-        load_model(folder).need_tokenizer()
+        open_data(load_model(folder))
 
     file, name = folder / "model.safetensors", "transformer.h.1.mlp.c_fc.weight"
     weights = {key: value.clone() for key, value in load_file(file).items()}
@@ -163,6 +163,9 @@ def test_hub_names():
     model = load_model("distilbert/distilgpt2")
     assert model.revision == "2290a62682d06624634c1f46a6ad5be0f47f38aa"
     assert model.default_site() == "transformer.h.2"
+    in_memory = load_model(model.module)
+    assert (in_memory.name, in_memory.revision) == (model.name, model.revision)
+    assert in_memory.tokenizer.encode("Hello") == [15496]
     with pytest.raises(InputError, match=r"not found.*Check the spelling"):
         load_model("distilbert/no-such-model")
 

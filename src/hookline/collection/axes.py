@@ -35,13 +35,12 @@ def check_samples(name: str, value: object, count: int) -> Tensor:
     return value
 
 
-def by_sample(site: Site, value: Tensor, batch: Batch | int) -> Tensor:
+def by_sample(site: Site, value: Tensor, batch: Batch) -> Tensor:
     """`value` as (samples, ...)."""
-    count = batch if isinstance(batch, int) else len(batch.documents)
+    count = len(batch.documents)
     if value.ndim == 4 and (stream := active_stream(site)) is not None:
         value = value[stream]
-    if not isinstance(batch, int):
-        value = _with_own_positions(site, value, batch)
+    value = _with_own_positions(site, value, batch)
     if value.ndim != 3 or not _samples_come_second(site):
         return check_samples(site.name, value, count)
     if value.shape[1] != count:
