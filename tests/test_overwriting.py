@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import hookline as hl
 from hookline._files import locked
 from hookline.errors import InputError, StateError
+from tests import tiny
 from tests.stores import write
 from tests.training import planted
 
@@ -30,10 +32,20 @@ def converter(out, size, **options):
 
 
 def trainer(out, size, **options):
-    return hl.train_sae(ROWS, latents=size, k=2, rows=64, out=out, **options).encoder.weight
+    return hl.train_sae(
+        ROWS, latents=size, k=2, rows=64, out=out, kernels="torch", **options
+    ).encoder.weight
 
 
-WRITERS = pytest.mark.parametrize("call", [writer, converter, trainer])
+def collector(out, size, batches=None, **options):
+    model, batches = torch.nn.Sequential(torch.nn.Tanh()), batches or ROWS[:size].split(8)
+    return hl.open_store(hl.collect(model, "0", batches, out.parent, out.name, **options))["0"][:]
+
+
+chunker = partial(collector, format="pt")
+WRITERS = pytest.mark.parametrize(
+    "call", [writer, converter, trainer, collector, pytest.param(chunker, id="chunker")]
+)
 
 
 @WRITERS
@@ -121,6 +133,47 @@ def test_an_open_store_never_gives_the_rows_that_replaced_its_own(tmp_path):
         with pytest.raises(StateError, match="overwritten since it was opened"):
             read()
     assert torch.equal(hl.open_store(tmp_path)["x"][:], -ROWS)
+
+
+def test_chunks_are_replaced_if_interrupted_but_not_if_another_library_wrote_them(tmp_path):
+    def interrupted():
+        yield ROWS
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        chunker(tmp_path, 0, interrupted())
+    chunker(tmp_path, 40, overwrite=True)
+    old = hl.CollectedDataset(tmp_path)
+    with pytest.raises(InputError, match="read by the call"):
+        chunker(tmp_path, 0, (old[row]["0"][None] for row in range(3)), overwrite=True)
+    chunker(tmp_path, 20, overwrite=True)
+    with pytest.raises(StateError, match="overwritten"):
+        old[0]
+    (tmp_path / "info.json").write_text(
+        json.dumps(json.loads((tmp_path / "info.json").read_text()))
+    )
+    with pytest.raises(InputError, match="Hookline did not write"):
+        chunker(tmp_path, 20, overwrite=True)
+
+
+def test_a_whole_run_is_replaced_once_its_arguments_are_sound(tmp_path):
+    model, out = hl.load_model(tiny.gpt2(tmp_path / "model", layers=1)), tmp_path / "run"
+    texts = [record["text"] for record in tiny.records(12)]
+    run = partial(hl.run, out, model, rows=64, kernels="torch", overwrite=True)
+    run(texts, latents=16, k=2)
+    before = contents(out)
+    for data, options in [([], {}), (texts, {"site": "none"}), (texts, {"latents": 4, "k": 5})]:
+        with pytest.raises(InputError):
+            run(data, **options)
+    (out / "sae/notes.txt").touch()
+    with pytest.raises(InputError, match=r"sae/notes\.txt"):
+        run(texts[:8])
+    (out / "sae/notes.txt").unlink()
+    assert contents(out) == before
+    result = run(texts[:8], latents=24, k=2)
+    assert hl.open_store(result.store).documents == 8
+    assert "24 latents" in result._repr_html_()
+    assert f"fvu={result.evaluation.fvu:.3g}" in repr(result)
 
 
 def test_a_sweep_replaces_its_own_runs_and_leaves_the_others(tmp_path, cli):

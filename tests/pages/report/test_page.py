@@ -1,5 +1,6 @@
 """The page in a real browser, against figures computed here."""
 
+import re
 import shutil
 
 import numpy as np
@@ -228,3 +229,21 @@ def test_a_plain_store_and_more_latents_than_a_page_holds(visit, plain_run, tmp_
     expect(page.locator("#detail")).to_contain_text("fires on no row")
     visit(report.path, "#latent=16390")
     expect(page.locator("#detail")).to_contain_text("--latents 16390")
+
+
+def test_in_a_notebook_the_page_works_inside_a_frame_that_reaches_nothing(
+    browser, hostile_run, tmp_path
+):
+    report = hl.write_report(hostile_run.sae, hostile_run.store, tmp_path / "page.html")
+    (tmp_path / "notebook.html").write_text(f"<meta charset=utf-8>{report._repr_html_()}", "utf-8")
+    with browser.new_page(offline=True) as page:
+        page.goto((tmp_path / "notebook.html").as_uri())
+        frame = page.frame_locator("iframe")
+        frame.locator("#rows .row", has=frame.locator(".id", has_text=re.compile("^3$"))).click()
+        expect(frame.locator("h2")).to_have_text("Latent 3")
+        frame.locator("#search").fill("7")
+        frame.locator("#search").press("Enter")
+        expect(frame.locator("h2")).to_have_text("Latent 7")
+        assert page.locator("body *").count() == 1
+        reach = "() => { try { return parent.document.title } catch (error) { return error.name } }"
+        assert page.frames[1].evaluate(reach) == "SecurityError"
