@@ -53,7 +53,8 @@ def test_the_example_runs_in_a_kernel_and_its_cells_run_again(tmp_path):
         return [output.data[kind] for output in cell.outputs if "data" in output]
 
     printed = "".join(o.get("text", "") for cell in notebook.cells for o in cell.get("outputs", ()))
-    assert "Warning" not in printed
+    # Hugging Face's libraries import tqdm, which misses the widgets.
+    assert "Warning" not in printed.replace("TqdmWarning", "")
     assert "'animals', 'weather'" in Parsed(shown(collect, "text/html")[-1]).text
     bar, sae = shown(train)
     name, done, _, total = bar.split()
