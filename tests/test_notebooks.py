@@ -33,6 +33,8 @@ def test_the_example_runs_in_a_kernel_and_its_cells_run_again(tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     model = tiny.gpt2(tmp_path / "model")
     text = NOTEBOOK.read_text().replace("distilbert/distilgpt2", str(model))
+    # Loading Numba's kernels would take longer than all the training.
+    text = text.replace("rows=10_000", "rows=640, kernels='torch'")
     notebook = nbformat.reads(text, as_version=4)
     _, collect, train, evaluate, report, probe = (c for c in notebook.cells if "outputs" in c)
     # As a user would: change an argument, and run the cells again.
@@ -86,6 +88,9 @@ def test_results_show_their_facts_and_users_text_stays_text(tmp_path, monkeypatc
     for result, fact in facts:
         assert fact in repr(result)
         assert repr(result).isprintable()
+    assert store.names("target") == [HOSTILE, "b"]
+    with pytest.raises(KeyError, match="Choose from: target"):
+        store.names(HOSTILE)
     table = Parsed(store._repr_html_())
     assert set(table.tags) == {"table", "caption", "tr", "th", "td"}
     assert '<img src=x onerror="f()">\\x1b[2J' in table.text

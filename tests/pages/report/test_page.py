@@ -239,6 +239,7 @@ def test_in_a_notebook_the_page_works_inside_a_frame_that_reaches_nothing(
     with browser.new_page(offline=True) as page:
         page.goto((tmp_path / "notebook.html").as_uri())
         frame = page.frame_locator("iframe")
+        expect(frame.locator("#search")).to_be_in_viewport()
         frame.locator("#rows .row", has=frame.locator(".id", has_text=re.compile("^3$"))).click()
         expect(frame.locator("h2")).to_have_text("Latent 3")
         frame.locator("#search").fill("7")

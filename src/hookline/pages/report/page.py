@@ -20,6 +20,13 @@ from hookline.errors import HooklineWarning
 
 LARGEST_INLINE_BYTES = 20_000_000
 _MARK = '<meta name="generator" content="Hookline report">'
+# A frame's links would otherwise lead to the notebook's own address. And a frame is narrow, so the
+# figures and plots would fill it: there the latents come first.
+_IN_A_FRAME = (
+    '<base href="about:srcdoc">'
+    "<style>body { display: flex; flex-direction: column }"
+    ".overview { order: 1; margin: 14px 0 }</style>"
+)
 _SCRIPTS = ("data.js", "elements.js", "examples.js", "detail.js", "list.js", "main.js")
 
 
@@ -44,8 +51,7 @@ def inline(path: Path) -> str | None:
         reason = f"At {format_bytes(size)}, it is too large to keep in a notebook."
         remedy = "Open it in a browser, or write a report of fewer latents=."
         return html_table(f"Report {path}", [(reason,), (remedy,)])
-    # A frame's links would otherwise lead to the notebook's own address.
-    html = path.read_text(encoding="utf-8").replace(_MARK, f'{_MARK}<base href="about:srcdoc">', 1)
+    html = path.read_text(encoding="utf-8").replace(_MARK, _MARK + _IN_A_FRAME, 1)
     return (
         '<iframe sandbox="allow-scripts" title="Hookline report" width="100%" height="900" '
         f'style="border:0" srcdoc="{escape(html)}"></iframe>'
