@@ -7,7 +7,7 @@ import transformers
 from PIL import Image
 
 from hookline.data import PatchViewer, open_data
-from hookline.data.pictures import read_image
+from hookline.data.pictures import read_image, to_pixels
 from hookline.errors import HooklineWarning, InputError
 from hookline.models import inputs, load_model
 from tests import tiny
@@ -100,6 +100,14 @@ def test_a_box_is_the_patch_that_its_position_saw(dinov2, tmp_path):
     painted[..., top:bottom, left:right] = 5
     before, after = dinov2.module.embeddings(torch.cat([pixels, painted]))
     assert ((before - after).abs().amax(-1) > 1e-4).nonzero().tolist() == [[9]]
+
+
+def test_a_processor_that_was_given_is_kept_for_the_report(dinov2, tmp_path):
+    processor = type(tiny.image_processor())(size={"shortest_edge": 64}, crop_size=32)
+    source = open_data(load_model(dinov2, tokenizer=processor), tiny.images(tmp_path, 1))
+    shown = PatchViewer("a model that has no files", None, source.options).image(source.items[0])
+    seen = to_pixels(processor, source.items[0], do_rescale=False, do_normalize=False)
+    assert np.array_equal(shown, seen.permute(1, 2, 0))
 
 
 def test_mistakes(dinov2, gpt2, tmp_path):

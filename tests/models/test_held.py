@@ -76,6 +76,7 @@ def test_a_plain_module_shows_what_it_is(causal):
     assert (model.tokenizer, model.causal, model.takes_padding) == (None, causal, causal)
     assert (inputs.vocabulary(model), inputs.max_context(model)) == (257, 300)
     assert model.default_site() == "blocks.1"
+    assert inputs.head_of(model) is (model.module.head if causal else None)
     assert ("head", "Linear", (1, 3, 257), 1) in model.sites()
     with pytest.raises(InputError, match="tokenizer="):
         model.need_tokenizer()

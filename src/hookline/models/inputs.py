@@ -167,6 +167,13 @@ def vocabulary(model: Pretrained) -> int:
     return len(model.module.get_input_embeddings().weight)
 
 
+def head_of(model: Pretrained) -> Any:
+    """The linear layer that gives a causal model's logits, or None."""
+    if not model.causal:
+        return None
+    return model.observed.head if is_plain(model.module) else model.module.get_output_embeddings()
+
+
 def find_patches(model: Pretrained, pixels: Tensor) -> dict[str, Any] | None:
     """A vision model's patch size, grid of patches and number of special tokens before them.
 

@@ -1,6 +1,8 @@
 """What a plain module that reads token ids shows of itself when it runs, having no config."""
 
 import inspect
+from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +12,7 @@ from hookline._console import first_line
 from hookline.errors import HooklineError, InputError
 from hookline.hooks import values
 from hookline.hooks.eager import eager
-from hookline.hooks.handles import all_or_none
+from hookline.hooks.handles import Removable, all_or_none
 from hookline.hooks.modes import evaluating
 from hookline.models.placement import device_of
 
@@ -25,6 +27,8 @@ class Observed(NamedTuple):
     """The size of the one that is given 0, 1, 2, ..."""
     causal: bool
     """Whether it gives logits at every position, which no later token changes."""
+    head: nn.Linear | None
+    """The layer whose output it returns."""
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -43,13 +47,20 @@ def input_name(module: Any) -> str:
 
 def observe(module: nn.Module, tokenizer: Any) -> Observed:
     looked_up: dict[tuple[int, ...], int] = {}
+    last: deque[tuple[nn.Linear, Tensor]] = deque(maxlen=1)
 
     def note(table: nn.Embedding, args: tuple[Tensor, ...]) -> None:
         for indices in args:
             looked_up.setdefault(tuple(indices.flatten().tolist()), table.num_embeddings)
 
-    tables = (part for part in module.modules() if isinstance(part, nn.Embedding))
-    with all_or_none(table.register_forward_pre_hook(note) for table in tables):
+    def hooks() -> Iterator[Removable]:
+        for part in module.modules():
+            if isinstance(part, nn.Embedding):
+                yield part.register_forward_pre_hook(note)
+            elif isinstance(part, nn.Linear):
+                yield part.register_forward_hook(lambda layer, _, y: last.append((layer, y)))
+
+    with all_or_none(hooks()):
         one, other = (_output(module, ids) for ids in _TRIALS)
     length = len(_TRIALS[0])
     vocabulary = looked_up.get(tuple(_TRIALS[0]))
@@ -60,7 +71,8 @@ def observe(module: nn.Module, tokenizer: Any) -> Observed:
         and one.shape[2] in (vocabulary, least_logits)
         and torch.allclose(one[:, :-1], other[:, :-1], atol=1e-5)
     )
-    return Observed(vocabulary, looked_up.get(tuple(range(length))), causal)
+    head = next((layer for layer, output in last if output is other), None)
+    return Observed(vocabulary, looked_up.get(tuple(range(length))), causal, head)
 
 
 def _output(module: nn.Module, sequence: list[int]) -> Any:
