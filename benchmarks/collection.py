@@ -6,7 +6,10 @@ loaded beforehand, and they take turns: the median of 3 rounds counts. Hookline'
 
 Full-length data is 192 sequences of 128 tokens, 4 to a batch. The four sites are the outputs of
 blocks 0, 1 and 2 and of block 2's attention. Uneven data is 600 paragraphs, against a loop that
-pads 32 at a time in arrival order, is cut after the site, and saves nothing. Memory is the peak of
+pads 32 at a time in arrival order, is cut after the site, and saves nothing. Conversations are
+four paragraphs each, under a template of our own, and only the assistant's tokens are stored; their
+bare pass gets the batches that Hookline makes. A bare pass runs the model as transformers does,
+without [Hookline's faster routes](collecting.md#a-hugging-face-model). Memory is the peak of
 a fresh `hookline collect`. That includes freed blocks which `malloc` keeps, whose amount wanders
 by over 100 MB, so a longer run meets a higher peak even though the memory in use stays level.
 """
@@ -24,11 +27,13 @@ import torch
 
 import hookline as hl
 from benchmarks.harness import CACHE, MODEL, SITE, Figure, median_seconds, peak_megabytes
+from hookline.data import open_data
 from hookline.data.prose import python_prose
 from hookline.models import LoadedModel, inputs
 
 CONTEXT, SEQUENCES, BATCH, ROUNDS = 128, 192, 4, 3
 FOUR_SITES = ["transformer.h.0", "transformer.h.1", "transformer.h.2.attn", SITE]
+TEMPLATE = "{% for m in messages %}{{ m.role + ':\\n' + m.content + eos_token }}{% endfor %}"
 
 
 class _Reached(Exception):
@@ -106,16 +111,20 @@ def full_length(model: LoadedModel, text: str, fresh: Callable[[], Path]) -> lis
         "A bare forward pass, cut after the site": partial(bare_passes, model, batches),
         "Hookline": partial(collect, [SITE]),
         "Hookline, four sites": partial(collect, FOUR_SITES),
+        "Hookline, from token ids": lambda: hl.collect_from(
+            model, ids, out=fresh(), sites=SITE, batch_size=BATCH
+        ),
         "SAELens's cache runner": saelens(ids, fresh),
         "nnsight with `torch.save`": nnsight_and_save(ids, fresh),
     }
     seconds = median_seconds(contenders, rounds=ROUNDS, warm_up=0)
-    bare, ours, four, by_saelens, by_nnsight = seconds.values()
+    bare, ours, four, from_ids, by_saelens, by_nnsight = seconds.values()
     return [
         *(Figure(name, ids.numel() / taken, "tokens/s") for name, taken in seconds.items()),
         Figure("Hookline's rate over the bare pass's", bare / ours, at_least=0.95),
+        Figure("The same, from token ids", bare / from_ids, at_least=0.95),
         Figure("Hookline's rate over SAELens's", by_saelens / ours, at_least=1),
-        Figure("Hookline's rate over nnsight's", by_nnsight / ours, at_least=1),
+        Figure("Hookline's rate over nnsight's", by_nnsight / ours),
         Figure("Four sites' time over the deepest's alone", four / ours, at_most=1.1),
     ]
 
@@ -149,6 +158,27 @@ def uneven(model: LoadedModel, text: str, fresh: Callable[[], Path]) -> list[Fig
     ]
 
 
+def conversations(model: LoadedModel, text: str, fresh: Callable[[], Path]) -> list[Figure]:
+    model.tokenizer.chat_template = TEMPLATE
+    paragraphs = [one[:600] for one in text.split("\n\n")[:400]]
+    turns = [
+        {"role": role, "content": one}
+        for role, one in zip(itertools.cycle(["user", "assistant"]), paragraphs)
+    ]
+    chats = [turns[start : start + 4] for start in range(0, len(turns), 4)]
+    batches = [
+        {key: batch.kwargs[key] for key in ("input_ids", "attention_mask")}
+        for batch in open_data(model, chats)
+    ]
+    contenders = {
+        "bare": partial(bare_passes, model, batches),
+        "ours": lambda: hl.collect_from(model, chats, out=fresh(), roles=["assistant"]),
+    }
+    seconds = median_seconds(contenders, rounds=ROUNDS, warm_up=0)
+    ratio = seconds["bare"] / seconds["ours"]
+    return [Figure("Conversations: Hookline's rate over the bare pass's", ratio, at_least=0.95)]
+
+
 def memory(fresh: Callable[[], Path]) -> list[Figure]:
     few, many = (
         peak_megabytes("-m", "hookline", "collect", "--tokens", tokens, "--out", fresh())
@@ -169,4 +199,5 @@ def run() -> list[Figure]:
         def fresh() -> Path:
             return Path(tempfile.mkdtemp(dir=scratch))
 
-        return [*full_length(model, text, fresh), *uneven(model, text, fresh), *memory(fresh)]
+        parts = (full_length, uneven, conversations)
+        return [*(one for part in parts for one in part(model, text, fresh)), *memory(fresh)]

@@ -12,6 +12,11 @@ from tests.chats import chat
 
 SITE = "transformer.h.0"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAST_CLOSED_OTHERWISE = chats.PLAIN.replace(
+    "'<end>'", "(eos_token if loop.last and m.role == 'assistant' else '<end>')"
+)
+ALWAYS_PROMPTING = chats.PLAIN.replace("add_generation_prompt", "true")
+READING_PARTS = chats.PLAIN.replace("m.content", "m.content[0].text")
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +32,8 @@ def spoken(tokenizer, messages, reply=False):
     """Each run of one role's tokens, as (role, text)."""
     conversations = Conversations(tokenizer, "a model", reply=reply)
     ids, roles = conversations.tokenise(messages)
+    if "content[0]" in tokenizer.chat_template:
+        messages = [one | {"content": [{"text": one["content"]}]} for one in messages]
     expected = tokenizer.apply_chat_template(
         messages, add_generation_prompt=reply, return_dict=True
     )
@@ -59,8 +66,11 @@ def test_speakers_are_found_though_their_words_are_also_in_headers_and_other_tur
         (chats.PLAIN, ["<t>a</t>b<end>", "<t>c</t>d<end>"]),
         (chats.TAGGED, ["<t>a</t>b", "<t>c</t>d"]),
         (chats.REWRITING, ["b<end>", "<t>c</t>d<end>"]),
+        (LAST_CLOSED_OTHERWISE, ["<t>a</t>b<end>", "<t>c</t>d<|endoftext|>"]),
+        (ALWAYS_PROMPTING, ["<t>a</t>b<end>", "<t>c</t>d<end>"]),
+        (READING_PARTS, ["<t>a</t>b<end>", "<t>c</t>d<end>"]),
     ],
-    ids=["plain", "tagged", "rewriting"],
+    ids=["plain", "tagged", "rewriting", "closing", "prompting", "parts"],
 )
 def test_the_assistants_tokens_under_each_kind_of_template(template, replies):
     runs = spoken(chats.tokenizer(template), chat("b", "<t>a</t>b", "d", "<t>c</t>d"))

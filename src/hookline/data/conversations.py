@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hookline.data.sequences import ROLES, TEMPLATE, Ids
+from hookline.data.tokens import special_ids
 from hookline.errors import InputError
-from hookline.models.chat import Messages, check_template, render
+from hookline.models.chat import Messages, check_template, render, shaped
 
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 # Stands in for a message's text. Unicode promises that these two are never characters.
@@ -40,6 +41,8 @@ class Conversations:
             )
         self._tokenizer, self._reply = tokenizer, reply
         self._has_tag = bool(_GENERATION_TAG.search(tokenizer.get_chat_template()))
+        markers = map(re.escape, tokenizer.convert_ids_to_tokens(sorted(special_ids(tokenizer))))
+        self._marker = re.compile(f"(?:{'|'.join(markers) or '(?!)'})\\s*")
         self.roles = list(ROLES)
         self.unwritten = 0
         """How many messages the template has left out."""
@@ -97,13 +100,25 @@ class Conversations:
         head, _, tail = marked.partition(_STAND_IN)
         start = _shared(head, text)
         stop = len(text) - _shared(tail[::-1], text[start:][::-1])
-        closing = self._render([*before, stand_in]).partition(_STAND_IN)[2]
+        end = stop + self._closing([*before, stand_in], text[stop:])
         if message["role"] == "assistant":
             # All that follows the generation prompt is the model's to write, such as `<think>`.
             prompt = self._render(before, reply=True)
             if prompt and text[:start].startswith(prompt) and prompt != self._render(before):
                 start = len(prompt)
-        return _Turn(start, stop, stop + _shared(closing, text[stop:]))
+        return _Turn(start, stop, end)
+
+    def _closing(self, so_far: Messages, following: str) -> int:
+        """How much of the text after a message closes its turn: what would, if it were the last."""
+        as_last = self._render(so_far)
+        closing = as_last.partition(_STAND_IN)[2]
+        shared, marker = _shared(closing, following), self._marker.match(following)
+        if not (marker and closing.strip()) or shared == marker.end():
+            return shared
+        # Some templates close the last turn with another marker, or always add the next header.
+        if shared < marker.end() or as_last == self._render(so_far, reply=True):
+            return marker.end()
+        return shared
 
     def _render(self, messages: Messages, reply: bool = False) -> str:
         """Empty if the template refuses, as some do for a conversation's beginning alone."""
@@ -114,7 +129,7 @@ class Conversations:
     def _follow_tag(self, messages: Messages, roles: Ids) -> None:
         """A template with `{% generation %}` tags says itself which tokens are the assistant's."""
         tagged = self._tokenizer.apply_chat_template(
-            list(messages),
+            shaped(self._tokenizer, messages),
             add_generation_prompt=self._reply,
             return_dict=True,
             return_assistant_tokens_mask=True,
