@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from hookline.data import decoding, token_files
+from hookline.data import cells, decoding
 from hookline.errors import InputError, MissingExtraError
 from tests.data.reading import CHAT, JSONL, OBJECTS, RECORDS, contents, read, save
 
@@ -32,6 +32,7 @@ def lines(*records):
         ({"messages": [{"role": "User", "content": [{"type": "text", "text": "Hi"}]}]}, CHAT[:1]),
         ({"messages": [{**CALL, "content": None, "name": None}]}, [{**CALL, "content": ""}]),
         ({"messages": json.dumps(CHAT), "source": "forum"}, CHAT),
+        ({"input_ids": "[5, 0]", "attention_mask": "[1, 0]"}, [5]),
         ({"messages": CHAT, "text": "rendered"}, "rendered"),
         ({"input_ids": [5, 6, 70000], "split": "train"}, [5, 6, 70000]),
         ({"input_ids": [1], "tokens": [5, 6], "source": "forum"}, [5, 6]),
@@ -68,6 +69,7 @@ def test_empty_records_keep_their_place_and_need_no_label(tmp_path):
         ([{"messages": [{"role": "user", "content": [{"type": "image"}]}]}], "must be text"),
         ([{"messages": repr(CHAT)}], "line 1: .*not JSON"),
         ([{"input_ids": [1]}, {"input_ids": [1, 2.5]}], "line 2: .*list of integers"),
+        ([{"input_ids": [1.0], "split": "train"}], r"must hold token ids, and holds \[1\.0\]"),
         ([{"input_ids": [1, [2]]}], "list of integers"),
         ([{"input_ids": [1, 2], "attention_mask": [1]}], "attention mask"),
     ],
@@ -86,7 +88,7 @@ def test_a_csv_may_hold_conversations_and_ids_as_json(tmp_path):
 
 
 def test_token_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(token_files, "_IDS_AT_ONCE", 4)
+    monkeypatch.setattr(cells, "_IDS_AT_ONCE", 4)
     ids = np.arange(35615, 35621)  # As uint16, the first is also how a gzip file starts.
     for dtype in ["<u2", ">i4", "<i8"]:
         np.save(tmp_path / "flat.npy", ids.astype(dtype))
@@ -138,6 +140,7 @@ def test_parquet_and_arrow(tmp_path, name):
     assert contents(write([{"remark": None, "n": None}, {"remark": "a", "n": 1}])) == ["", "a"]
     chats = [CHAT, [{**CALL, "content": ""}]]
     assert contents(write([{"messages": chat, "source": "forum"} for chat in chats])) == chats
+    assert contents(write([{"messages": [json.dumps(message) for message in CHAT]}])) == [CHAT]
     padded = {"input_ids": [5, 0], "attention_mask": [1, 0], "source": "forum"}
     assert contents(write([padded] * 300)) == [[5]] * 300
     with pytest.raises(InputError, match=r"Cannot read .*complete"):

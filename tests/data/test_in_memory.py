@@ -51,6 +51,7 @@ def test_bare_texts_conversations_and_ids():
         (tuple(TEXTS), TEXTS),
         (iter(TEXTS), TEXTS),
         (np.array(TEXTS), TEXTS),
+        (torch.utils.data.Subset(TEXTS, [2, 0]), [TEXTS[2], TEXTS[0]]),
         (pd.Series([*TEXTS, None], dtype="string"), [*TEXTS, ""]),
         (datasets.Dataset.from_list(OBJECTS)["text"], TEXTS),
         ({"text": iter(["cat", "a.txt"])}, ["cat", "a.txt"]),

@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from hookline.data.records import RECORD_LIMIT, too_large
 from hookline.errors import InputError
 
 TEXT, CONVERSATION, IDS = "text", "a conversation", "token ids"
+
+_IDS_AT_ONCE = 1 << 16
 
 # Chat templates know the names on the right. ShareGPT's are among those on the left.
 ROLES = {
@@ -87,13 +89,13 @@ def _message(given: Any, where: str) -> dict[str, Any]:
             f"and this is {given!r:.60}. Mend or remove it."
         )
     parts = [] if content is None else content if isinstance(content, list) else [content]
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
     if not all(isinstance(part, str) for part in texts):
         raise InputError(
             f"{where}: a message's content must be text, and this is {content!r:.60}. "
             "Remove what is not."
         )
-    role = ROLES.get(role.strip().casefold(), role)
+    role = ROLES.get(unicodedata.normalize("NFKC", role).strip(" .").casefold(), role)
     return {"role": role, "content": text("".join(texts), where), **message}
 
 
@@ -116,6 +118,13 @@ def token_ids(value: Any, mask: Any, where: str) -> np.ndarray:
             f"{np.shape(mask)}. Give it an entry for each id."
         )
     return ids[np.asarray(mask) != 0]
+
+
+def pieces(ids: np.ndarray) -> Iterator[np.ndarray]:
+    """`ids` a part at a time, as they may be a mapped file that is larger than memory."""
+    native = ids.dtype.newbyteorder("=")
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        yield np.array(ids[start : start + _IDS_AT_ONCE], dtype=native)
 
 
 def label(value: Any, column: str, where: str) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from hookline._console import first_few, say
@@ -19,11 +20,13 @@ _EXPECTED = {
 }
 _USUAL_TEXT_NAMES = {"body", "content", "document", "review", "sentence", "prompt", "tweet"}
 _NEVER_TEXT = {"", "id", "label", "url", "split"}
+_MASK = "attention_mask"
 # Columns that belong to token ids and to a conversation, and are read with them.
-_COMPANIONS = ("attention_mask", "system")
+_COMPANIONS = (_MASK, "system")
 _LIST_AS_A_STRING = re.compile(r"""\s*\[\s*(\{\s*['"]|\d+\s*(,|\s\d|\]\s*$))""")
 
 
+@lru_cache(maxsize=1024)
 def _folded(name: Any) -> str:
     return "".join(str(name).casefold().replace("_", " ").replace("-", " ").split())
 
@@ -90,6 +93,7 @@ class Columns:
             or [name for name in values if _folded(name) in _USUAL_TEXT_NAMES]
             or sorted(ids, key=lambda name: _folded(name) != "tokens")[:1]
             or _unnamed(values)
+            or [name for name in values if _folded(name) in _EXPECTED]  # To say what is wrong.
         )
         if candidates and _folded(candidates[0]) == "text":
             candidates = [find_column("text", names, where)]
@@ -129,10 +133,11 @@ class Columns:
             value = _cell(record, name, where)
             kind = kind or kind_of(value)
             if not is_empty(value) and (kind is None or kind_of(value) != kind):
+                wanted = kind or _EXPECTED.get(_folded(name), "text, a conversation or token ids")
                 holder = "the record" if column is None else f"the column {column!r}"
                 raise InputError(
-                    f"{where}: {holder} must hold {kind or 'text, a conversation or token ids'}, "
-                    f"and holds {value!r:.60}. Mend it, or choose a column with --text-column."
+                    f"{where}: {holder} must hold {wanted}, and holds {value!r:.60}. "
+                    "Mend it, or choose a column with --text-column."
                 )
             yield self._document(value, kind or _EXPECTED.get(_folded(name), TEXT), record, where)
 
@@ -145,24 +150,28 @@ class Columns:
             messages = [] if empty else cells.conversation(value, record.get("system"), where)
             return Document(where, label=label, messages=messages)
         if kind == IDS:
-            mask = plain(record.get("attention_mask"))
-            ids = [] if empty else [cells.token_ids(value, mask, where)]
+            mask = _cell(record, _MASK, where) if _MASK in record else None
+            ids = [] if empty else cells.pieces(cells.token_ids(value, mask, where))
             return Document(where, label=label, ids=ids)
         return Document(where, ("" if is_empty(value) else cells.text(value, where),), label)
 
 
 def _cell(record: Mapping[str, Any], column: str, where: str, *, strict: bool = True) -> Any:
-    """A column's value. A CSV can hold a conversation or ids only as a string, which is parsed."""
+    """A column's value. A conversation or ids that are written as JSON, as in a CSV, are parsed."""
     value = plain(record[column if column in record else find_column(column, record, where)])
-    if isinstance(value, str) and _LIST_AS_A_STRING.match(value) and _folded(column) in _EXPECTED:
-        try:
+    if column != _MASK and _folded(column) not in _EXPECTED:
+        return value
+    try:
+        if isinstance(value, str) and _LIST_AS_A_STRING.match(value):
             return json.loads(value)
-        except (ValueError, RecursionError) as error:
-            if strict:
-                raise InputError(
-                    f"{where}: the column {column!r} holds a list written as a string that is not "
-                    f"JSON: {value!r:.60}. Save the data as JSON Lines or Parquet."
-                ) from error
+        if isinstance(value, list) and value and str(value[0]).startswith('{"'):
+            return [json.loads(item) for item in value]  # How `datasets` saves unlike messages.
+    except (TypeError, ValueError, RecursionError) as error:
+        if strict:
+            raise InputError(
+                f"{where}: the column {column!r} holds a list written as a string that is not "
+                f"JSON: {value!r:.60}. Save the data as JSON Lines or Parquet."
+            ) from error
     return value
 
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ def describe_memory(data: Any) -> str:
 def read_memory(data: Any, columns: Columns) -> Iterator[Record]:
     """The records of `data`, numbered from 0 as Python numbers them."""
     name = type(data).__name__
+    if not isinstance(data, Iterable) and isinstance(data, Sized) and hasattr(data, "__getitem__"):
+        data = map(data.__getitem__, range(len(data)))  # A PyTorch Dataset.
     if not isinstance(data, Iterable) or isinstance(data, bytes | bytearray):
         raise InputError(
             "data must be a path, a glob, a hub name, or texts, conversations or token ids in "
@@ -52,7 +54,7 @@ def read_memory(data: Any, columns: Columns) -> Iterator[Record]:
     return records_of_list(_numbered(_unbatched(data, columns, name), name), columns)
 
 
-def choose_split(splits: Mapping[str, Any], what: str, remedy: str) -> Any:
+def choose_split(splits: Any, what: str, remedy: str) -> Any:
     """The only split, or else `train`. `remedy` has a slot for the name of a split."""
     listed = first_few(splits, 12) or "none"
     if len(splits) != 1 and "train" not in splits:

@@ -96,7 +96,8 @@ class _Stream:
                     break
                 if not (cut_short and self._read_more()):
                     problem = error.msg.removesuffix(" at").removesuffix(" starting")
-                    raise self.invalid(f"{problem} on line {line}, column {error.colno}") from error
+                    found = self._text[error.pos : error.pos + 30].partition("\n")[0]
+                    raise self.invalid(f"{problem} at {found!r}, on line {line}") from error
             except (RecursionError, ValueError) as error:
                 raise self.invalid(str(error)) from error
             else:

@@ -46,7 +46,7 @@ def read_table(path: Path, columns: Columns) -> Iterator[Record]:
         if not _fits(cells, header):
             raise InputError(
                 f"{where}: this row has {len(cells)} cells, and the header on line {header.line} "
-                f"has {width}. Put quotes around a text that holds "
+                f"has {width}: it starts {cells[0][:30]!r}. Put quotes around a text that holds "
                 f"{header.dialect['delimiter']!r} or a line break, and remove rows that are not "
                 "records. If that line is not the header, name a column with --text-column."
             )
@@ -133,7 +133,7 @@ def _body(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[i
 
     # The two readings agree until a cell starts with a quote, so the lines from there decide.
     for first, line in enumerate(lines, header.line + 1):
-        if re.search('(^|\t) *"', line):
+        if '"' in line and re.search('(^|\t) *"', line):
             break
         yield from _rows(path, [line], first, header.dialect)
     else:

@@ -6,17 +6,17 @@ from pathlib import Path
 import numpy as np
 
 from hookline._console import first_line
+from hookline.data.cells import pieces
 from hookline.data.places import is_compressed
 from hookline.data.records import Document, Reading
 from hookline.errors import InputError
-
-_IDS_AT_ONCE = 1 << 16
 
 
 def read_token_file(path: Path, reading: Reading) -> Iterator[Document]:
     """A flat array is one document, and each row of a matrix is one."""
     if is_compressed(path):
         raise InputError(f"{path} is a compressed file of token ids. Decompress it first.")
+    ids: np.ndarray
     try:
         if path.suffix.lower() == ".npy":
             ids = np.lib.format.open_memmap(path, mode="r")
@@ -35,13 +35,7 @@ def read_token_file(path: Path, reading: Reading) -> Iterator[Document]:
             "or rows by context."
         )
     for number, row in enumerate(np.atleast_2d(ids), 1):
-        yield Document(f"{path}, row {number}" if ids.ndim == 2 else str(path), ids=_pieces(row))
-
-
-def _pieces(ids: np.ndarray) -> Iterator[np.ndarray]:
-    native = ids.dtype.newbyteorder("=")
-    for start in range(0, len(ids), _IDS_AT_ONCE):
-        yield np.array(ids[start : start + _IDS_AT_ONCE], dtype=native)
+        yield Document(f"{path}, row {number}" if ids.ndim == 2 else str(path), ids=pieces(row))
 
 
 def _raw(path: Path, reading: Reading) -> np.ndarray:
@@ -59,7 +53,7 @@ def _raw(path: Path, reading: Reading) -> np.ndarray:
         )
     ids = np.memmap(path, dtype, "r") if size else np.empty(0, dtype)
     # Wider ids that are read as uint16 all lie in the vocabulary, so no later check sees this.
-    if reading.token_dtype is None and len(ids) > 3 and not ids[1:_IDS_AT_ONCE:2].any():
+    if reading.token_dtype is None and len(ids) > 3 and not ids[1:10_000:2].any():
         raise InputError(f"Read as uint16, every other id of {path} is 0. {remedy}")
     return ids
 
