@@ -89,6 +89,8 @@ def test_the_encoding_option_reaches_every_format(tmp_path):
         for saved, named in [("mac_roman", "mac_roman"), ("utf-8-sig", "utf-8")]:
             path = save(tmp_path, name, content.encode(saved))
             assert read(path, label="label", encoding=named) == RECORDS
+    with pytest.raises(InputError, match="--encoding"):
+        read(save(tmp_path, "a.txt", "no mark".encode("utf-16-le")), encoding="utf-16")
     for wrong in ["klingon", "base64", ""]:
         with pytest.raises(InputError, match="Python does not know"):
             read(path, encoding=wrong)
@@ -150,6 +152,11 @@ def test_layouts_change_nothing(tmp_path, name):
         ("a.jsonl", '{"text": "one", "tags": [{"text": "no"}]}', ["one"]),
         ("a.jsonl", '{"text": null}\n{"text": "a\u2028b"}', ["", "a\u2028b"]),
         ("a.csv", 'text\na\nb, c\n"d, e"\n', ["a", "b, c", "d, e"]),
+        ("a.csv", "text\nfood, content\nand, more\n", ["food, content", "and, more"]),
+        ("a.csv", "remark|id\nfood, content, more|1\n", ["food, content, more"]),
+        ("a.csv", "label|remark\na|food, content, more\n", ["food, content, more"]),
+        ("a.csv", "Notes, 2024\nid;remark\n1;a\n", ["a"]),
+        ("a.csv", "My notes\nText\na, b\n", ["a, b"]),
         ("a.csv", "by,Review\nme,42\n", ["42"]),
         ("a.csv", "id,remark\n1,text\n2,b\n", ["text", "b"]),
         ("a.csv", "Notes, 2024\nid,text\n1,a\n", ["a"]),
@@ -207,6 +214,9 @@ def test_any_table_that_python_writes_is_read_back(tmp_path_factory, texts, deli
         ("a.txt", "é\n".encode() * 3 + b"\xff", "line 4: the byte 0xff is not valid UTF-8"),
         ("a.csv", "message,type\nhello,chat\nbye,text\n", "line 1: .*--text-column"),
         ("a.csv", "message,type\n\nbye,text\n\n", "line 1: .*--text-column"),
+        ("a.csv", "remark\nWell, it was long\n", "line 1: .*--text-column"),
+        ("a.tsv", 'text\n"One line.\nAnother."\n', "line 2 can be read in two ways"),
+        ("a.csv", "0,1\nfine,review\ngood,tweet\n", "--text-column"),
         ("a.csv", "word\ncat\ntext\ndog\n", "line 1: .*--text-column"),
         ("a.csv", "Exported by,me\nRows,1\nid,text\n1,a\n", "line 1: .*--text-column"),
         ("a.json", '{"name": "set", "rows": [{"text": "x"}]}', "one record, or .*--text-column"),
@@ -326,12 +336,12 @@ def test_what_was_read_is_said(tmp_path, capsys):
         "The data has a column 'label'. To store it, add --label-column label.",
         f"Reading {first} as CSV, column 'text'. It starts: {RECORDS[0][0]!r}",
         f"Reading {plain} as plain text. It starts: '\\x1b[31m{'long ' * 11}'",
-        "Documents read: 7.",
+        f"Documents read from {first}, {second}, {plain}: 7.",
         "Reading a list in memory. It starts: token ids [5, 6]",
-        "Documents read: 1, and no more were needed.",
+        "Documents read from a list in memory before stopping: 1.",
         "The data also has a column 'input_ids'. --text-column can choose it.",
         "Reading a list in memory, column 'messages'. It starts: user: 'Hi'",
-        "Documents read: 1.",
+        "Documents read from a list in memory: 1.",
     ]
 
 

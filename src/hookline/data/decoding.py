@@ -47,6 +47,8 @@ def read_chunks(path: Path, encoding: str | None) -> Iterator[str]:
                 f"{path}, line {line}: the byte 0x{error.object[error.start]:02x} is not valid "
                 f"{str(encoding).upper()}, so the file is damaged or in another encoding. {_REMEDY}"
             ) from error
+        except UnicodeError as error:  # As when UTF-16 is named, and has no byte-order mark.
+            raise InputError(f"Cannot read {path}: {error}. {_REMEDY}") from error
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))
             raise InputError(
@@ -77,6 +79,8 @@ def _blocks(path: Path) -> Iterator[bytes]:
         with path.open("rb") as raw:
             start = raw.peek(10)
             kind = next((k for k, magic in _COMPRESSIONS.items() if re.match(magic, start)), None)
+            if kind not in fsspec.compression.compr:
+                raise ImportError(f"it is compressed with {kind}, whose package is not installed")
             with fsspec.compression.compr[kind](raw, mode="rb") as file:
                 while block := file.read(_BLOCK):
                     yield block

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hookline._console import say
+from hookline._console import first_few, say
 from hookline.data.arrow import read_arrow, read_hub, read_parquet, read_saved
 from hookline.data.columns import Columns
 from hookline.data.decoding import read_chunks
@@ -52,8 +52,8 @@ def read_documents(data: Any, reading: Reading) -> Generator[Document, None, Non
     """The documents of `data`. Files are found now, but read only as the caller iterates."""
     columns = Columns(reading)
     if (places := places_of(data)) is None:
-        documents = columns.documents(read_memory(data, columns))
-        return _reported([_Part(describe_memory(data), None, documents)], columns)
+        name, documents = describe_memory(data), columns.documents(read_memory(data, columns))
+        return _reported(name, [_Part(name, None, documents)], columns)
     _check_encoding(reading.encoding)
     parts = find_parts(places)
     bare = [part for part in parts if isinstance(part, Path) and format_of(part) not in _READERS]
@@ -62,7 +62,7 @@ def read_documents(data: Any, reading: Reading) -> Generator[Document, None, Non
             f"{bare[0]} is read as {format_of(bare[0])}, which has no columns. Leave out "
             "--text-column and --label-column, or give only CSV, JSON, Parquet or Arrow files."
         )
-    return _reported((_read(part, columns) for part in parts), columns)
+    return _reported(first_few(places, 3, str), (_read(part, columns) for part in parts), columns)
 
 
 def _check_encoding(encoding: str | None) -> None:
@@ -86,7 +86,9 @@ def _read(part: Path | str, columns: Columns) -> _Part:
     return _Part(name, format, read_token_file(part, columns.reading))
 
 
-def _reported(parts: Iterable[_Part], columns: Columns) -> Generator[Document, None, None]:
+def _reported(
+    name: str, parts: Iterable[_Part], columns: Columns
+) -> Generator[Document, None, None]:
     """Say how the data starts, once for each format and column, and at the end the count."""
     count = 0
     seen: set[tuple[str | None, str | None]] = set()
@@ -102,9 +104,9 @@ def _reported(parts: Iterable[_Part], columns: Columns) -> Generator[Document, N
                 count += 1
                 yield document
     except GeneratorExit:
-        say(f"Documents read: {count:,}, and no more were needed.")
+        say(f"Documents read from {name} before stopping: {count:,}.")
         raise
-    say(f"Documents read: {count:,}.")
+    say(f"Documents read from {name}: {count:,}.")
 
 
 def _preview(document: Document) -> tuple[Document, str]:

@@ -24,20 +24,23 @@ _LINES_AHEAD = 1000
 class _Header(NamedTuple):
     line: int
     names: list[str]
-    dialect: dict[str, Any]
+    delimiter: str
+    spaced: bool  # A space follows the delimiter, as one does in prose.
+
+    @property
+    def dialect(self) -> dict[str, Any]:
+        # A space after the delimiter belongs to the text, unless the header has one too.
+        return {"delimiter": self.delimiter, "skipinitialspace": self.spaced}
 
 
 def read_table(path: Path, columns: Columns) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
     lines = (line.lstrip("\ufeff\x1a") for line in read_lines(path, columns.reading.encoding))
-    top: list[str] = []
-    while batch := list(islice(lines, _HEADER_WITHIN)):
-        top += batch
-        if any(line.strip(_DELIMITERS + ' "\n') for line in batch):
-            break
-    header = _find_header(path, top, columns)
-    if header is None:
-        return
+    top = list(islice(lines, _HEADER_WITHIN))
+    while (header := _find_header(path, top, columns)) is None:  # All of them are empty.
+        if not (more := list(islice(lines, len(top)))):
+            return
+        top += more
     width, needed = len(header.names), None
     for line, cells in _body(path, chain(top[header.line :], lines), header):
         where = f"{path}, line {line}"
@@ -47,7 +50,7 @@ def read_table(path: Path, columns: Columns) -> Iterator[Record]:
             raise InputError(
                 f"{where}: this row has {len(cells)} cells, and the header on line {header.line} "
                 f"has {width}: it starts {cells[0][:30]!r}. Put quotes around a text that holds "
-                f"{header.dialect['delimiter']!r} or a line break, and remove rows that are not "
+                f"{header.delimiter!r} or a line break, and remove rows that are not "
                 "records. If that line is not the header, name a column with --text-column."
             )
         record = dict(zip(header.names, cells, strict=False))
@@ -66,43 +69,46 @@ def _fits(cells: list[str], header: _Header) -> bool:
     return len(_names(cells)) <= len(header.names) <= len(cells)
 
 
-def _as_header(top: list[str], index: int, delimiters: str) -> _Header:
+def _possible_headers(top: list[str]) -> Iterator[_Header]:
+    """Each row that is not empty, read with its own delimiter, since a title has none."""
+    stated = top and re.fullmatch(r'"?sep=([^"])"?\s*', top[0])  # Excel may write this first line.
+    delimiters, index = (stated[1], 1) if stated else (_DELIMITERS, 0)
     sniffer = csv.Sniffer()
     sniffer.preferred = list(delimiters)
-    try:
-        delimiter = sniffer.sniff(top[index][:1000], delimiters).delimiter
-    except csv.Error:  # The line has none of them.
-        delimiter = _NO_DELIMITER
-    # A space after the delimiter belongs to the text, unless the header has one too.
-    spaced = f"{delimiter} " in top[index]
-    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
-    reader = csv.reader(top[index:], **dialect)
-    names = _names(next(reader))
-    return _Header(index + reader.line_num, names, dialect)
+    while index < len(top):
+        line = "".join(top[index : index + 1 + top[index].count('"') % 2])  # A name may wrap.
+        try:
+            delimiter = sniffer.sniff(line[:1000], delimiters).delimiter
+        except csv.Error:  # The line has none of them.
+            delimiter = _NO_DELIMITER
+        spaced = f"{delimiter} " in line
+        reader = csv.reader(top[index:], delimiter=delimiter, skipinitialspace=spaced)
+        names = _names(next(reader))
+        index += reader.line_num
+        if names:
+            yield _Header(index, names, delimiter, spaced)
 
 
 def _find_header(path: Path, top: list[str], columns: Columns) -> _Header | None:
     """The first row that names the text and is under nothing but titles, or else the first."""
-    stated = top and re.fullmatch(r'"?sep=([^"])"?\s*', top[0])  # Excel may write this first line.
-    delimiters = stated[1] if stated else _DELIMITERS
-    rows = [_as_header(top, index, delimiters) for index in range(bool(stated), len(top))]
-    if not (rows := [row for row in rows if row.names]):
+    if not (rows := list(_possible_headers(top))):
         return None
     named = [row for row in rows if any(map(columns.names_document, row.names))]
     if columns.reading.text_column is not None:
         found = named or rows[:1]
     else:
         found = [row for row in named if _is_under_titles(row, rows)]
-        if not found and not any("text" in row.names for row in named if _has_only_words(row)):
-            found = [row for row in rows if len(row.names) > 1][:1]
-            found = [row for row in found if _has_only_words(row)]
+        if not found and not any(_says_text(row) and _has_only_words(row) for row in named):
+            first = rows[1] if rows[2:] and _is_title(*rows[:2]) else rows[0]
+            found = [first] if len(first.names) > 1 and _has_only_words(first) else []
     if not found:
         raise InputError(
             f"{path}, line {rows[0].line}: {top[rows[0].line - 1].strip()!r:.60} may not be a "
             "header. Name the column of the text with --text-column, or if there is no header, "
             "add one that names the column 'text'."
         )
-    header = max(found, key=lambda row: len(row.names) > 1)  # A title may be the one word "Text".
+    # Above a row of names, the lone word "Text" is a title.
+    header = max(found, key=lambda row: len(row.names) > 1 and not row.spaced)
     if header is not rows[0]:
         say(f"{path}: the header is on line {header.line}, and the lines above it are not read.")
     return header
@@ -112,18 +118,31 @@ def _has_only_words(row: _Header) -> bool:
     return not any(map(is_number, row.names))
 
 
+def _says_text(row: _Header) -> bool:
+    return "text" in map(str.casefold, row.names)
+
+
+def _is_title(first: _Header, second: _Header) -> bool:
+    """A title is prose with a comma, or one cell with several words or an empty line under it."""
+    if first.spaced and not second.spaced and first.delimiter != second.delimiter:
+        return True
+    return len(first.names) == 1 and (" " in first.names[0] or second.line > first.line + 1)
+
+
 def _is_under_titles(row: _Header, rows: list[_Header]) -> bool:
     """A row of words that is as wide as `row` is no title: it may be the header, and `row` data."""
-    above = [other for other in rows if other.line < row.line]
-    if not above or ([len(other.names) for other in above] == [1] and row.line > above[0].line + 1):
+    above = rows[: rows.index(row)]
+    if not above or (len(above) == 1 and _is_title(above[0], row)):
         return True
-    rivals = (other for other in above if len(other.names) >= len(row.names))
-    return _has_only_words(row) and not any(map(_has_only_words, rivals))
+    rivals = [other for other in above if len(other.names) >= len(row.names)]
+    if rivals and (any(map(_has_only_words, rivals)) or not _says_text(row)):
+        return False
+    return _has_only_words(row) and not row.spaced
 
 
 def _body(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
     """The rows under the header. Many TSV files quote nothing: a quote is then a character."""
-    delimiter = header.dialect["delimiter"]
+    delimiter = header.delimiter
     if delimiter != "\t" and (delimiter, extension(path)) != (_NO_DELIMITER, ".tsv"):
         yield from _rows(path, lines, header.line + 1, header.dialect)
         return
