@@ -7,9 +7,10 @@ import sys
 import numpy as np
 import pytest
 
+import hookline as hl
 from hookline.data import cells, decoding
 from hookline.errors import InputError, MissingExtraError
-from tests.data.reading import CHAT, JSONL, OBJECTS, RECORDS, contents, read, save
+from tests.data.reading import CHAT, JSONL, OBJECTS, RECORDS, contents, read, save, zstd
 
 SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -119,6 +120,27 @@ def test_token_files(tmp_path, monkeypatch):
     ]:
         with pytest.raises(InputError, match=message):
             read(path, **options)
+
+
+def test_the_command_stores_the_same_tokens_from_every_format(tmp_path, cli, gpt2):
+    text = RECORDS[0][0]
+    ids = gpt2.tokenizer(text)["input_ids"]
+    for name, content, options, said in [
+        ("a.tsv", f"text\n{text}".encode("mac_roman"), ["--encoding", "mac_roman"], "TSV, column"),
+        (
+            "a.jsonl.zst",
+            zstd(lines({"input_ids": ids, "split": "train"}).encode()),
+            [],
+            "'input_ids'",
+        ),
+        ("a.bin", np.array(ids, "int32").tobytes(), ["--token-dtype", "int32"], "raw token ids"),
+    ]:
+        data, out = save(tmp_path, name, content), tmp_path / f"from {name}"
+        done = cli("collect", "--model", gpt2.name, "--data", data, "--out", out, *options)
+        assert done.code == 0, done.err
+        assert said in done.err
+        assert f"Documents read from {data}: 1." in done.err
+        assert hl.open_store(out)["token"][:].tolist() == ids[1:]
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "file.arrow", "stream.arrow"])
