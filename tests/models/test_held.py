@@ -139,6 +139,7 @@ def test_an_adapter_that_adds_tokens_is_refused():
         load_model(peft.get_peft_model(build("LlamaForCausalLM"), config))
 
 
+@pytest.mark.filterwarnings("ignore:You are calling .generate")  # transformers 4 sees only `meta`.
 def test_offloaded_weights_count_by_their_values(tmp_path):
     where = {"model.layers.0": "cpu", "model.rotary_emb": "cpu"}
     offloaded = ["model.embed_tokens", "model.layers.1", "model.layers.2", "model.norm", "lm_head"]
