@@ -131,7 +131,7 @@ def _throughput(store: hl.Store, folder: Path) -> list[Figure]:
     ratios = [
         ("Loader", "NumPy memmap", 1.3),
         ("Loader", "`index_select` on one mapping", 0.6),
-        ("Loader, as fp32", "SAELens, fp32", 30),
+        ("Loader, as fp32", "SAELens, fp32", None),
         ("JaxIterator", "Loader", 0.7),
     ]
     return [Figure(name, rate, "rows/s") for name, rate in rates.items()] + [

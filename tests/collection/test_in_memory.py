@@ -80,6 +80,16 @@ def test_a_store_of_ones_own_token_batches_has_losses_and_readable_text(tmp_path
         loaded.module(ids)
 
 
+def test_a_model_that_was_changed_after_the_site_is_not_taken_for_its_files(tmp_path):
+    loaded = hl.load_model(tiny.gpt2(tmp_path / "model"))
+    loaded.module.transformer.ln_f.weight.data *= 2
+    store = hl.collect_from(loaded, TEXTS[:4], out=tmp_path / "store")
+    sae = hl.SparseAutoencoder(hl.SparseAutoencoderConfig(tiny.WIDTH, 8))
+    with pytest.warns(HooklineWarning, match="differs from its files"):
+        assert hl.evaluate(sae, store).loss_clean is None
+    assert hl.evaluate(sae, store, model=loaded.module).loss_clean > 0
+
+
 def test_a_store_without_tokens_says_why_it_has_no_loss(tmp_path):
     with hl.StoreWriter(tmp_path) as writer:
         writer.append({SITE: torch.randn(50, tiny.WIDTH)})

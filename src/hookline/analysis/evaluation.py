@@ -18,6 +18,7 @@ from hookline.analysis.reconstruction import OUTLIER_FACTOR, measure_reconstruct
 from hookline.analysis.splice import check_one_site
 from hookline.coders import SparseAutoencoder
 from hookline.coders.applying import as_sae, fitting_column, fitting_tensor, placed
+from hookline.collection.comparing import has_other_weights
 from hookline.defaults import EVALUATION_ROWS, LOSS_TOKENS
 from hookline.errors import HooklineWarning, InputError
 from hookline.parallel import explain_out_of_memory, training_device
@@ -238,7 +239,7 @@ def model_of(
             f"The store was collected from a {origin.model} in memory, which cannot be loaded "
             "again. Pass it as model=, with its tokenizer=."
         )
-    return models.load_model(
+    loaded = models.load_model(
         model or str(origin.model),
         revision=None if model else origin.revision,
         device=device,
@@ -246,6 +247,12 @@ def model_of(
         tokenizer=tokenizer,
         tower=origin.options.get("tower"),
     )
+    if model is None and has_other_weights(loaded.module, origin):
+        raise InputError(
+            f"The store was collected from a {origin.model} that differs from its files, such as "
+            "one that was trained or adapted in memory. Pass it as model=."
+        )
+    return loaded
 
 
 def _held_out(sae: SparseAutoencoder, store: Store) -> Rows | None:

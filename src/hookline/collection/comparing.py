@@ -1,18 +1,22 @@
-"""Checking that the model still computes what a store holds, by running one batch again.
+"""Checking that a model is the one whose rows a store holds.
 
-Equal weights and options do not prove that: a hook, `steer` or a patched `forward` changes neither.
+Equal weights do not prove it, since a hook, `steer` or a patched `forward` leaves them as they are.
+So one batch is also run again.
 """
 
 from collections.abc import Callable
-from itertools import chain
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from hookline.collection.resume import ARITHMETIC, Found, Task, changed
+from hookline.collection.resume import ARITHMETIC, SOFTWARE, Found, Task, changed
+from hookline.collection.runner import weights_fingerprint
+from hookline.models import placement
 from hookline.store import Store
 from hookline.store.codecs import dtype_name
+from hookline.store.manifest import Provenance
 from hookline.store.shard import Piece
 from hookline.store.shard_folder import ShardFolder
 
@@ -23,14 +27,40 @@ _SAME_ARITHMETIC = 0.001
 _OTHER_ARITHMETIC = 0.1
 
 
-def arithmetic(model: nn.Module) -> str:
+def weights_hash(module: nn.Module, stored: str | None) -> str:
+    """A hash of the weights that is the same whether a bf16 checkpoint runs in bf16 or float32.
+
+    Some stores hold a hash that was taken in the dtype that their model ran in. If `stored` is such
+    a hash of these weights, it is returned, so that the store is recognised.
+    """
+    widened = weights_fingerprint(module, torch.float32)
+    if stored is None or stored == widened:
+        return widened
+    others = (weights_fingerprint(module, dtype) for dtype in (None, torch.bfloat16, torch.float16))
+    return stored if stored in others else widened
+
+
+def has_other_weights(module: nn.Module, origin: Provenance) -> bool:
+    """False where that cannot be known: other libraries may build the same model of other parts."""
+    comparable = origin.options.get(SOFTWARE) == _software()
+    return comparable and weights_hash(module, origin.weights) != origin.weights
+
+
+def with_circumstances(origin: Provenance, model: nn.Module) -> Provenance:
+    options = origin.options | {ARITHMETIC: _arithmetic(model), SOFTWARE: _software()}
+    return origin.model_copy(update={"options": options})
+
+
+def _software() -> str:
+    return ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
+
+
+def _arithmetic(model: nn.Module) -> str:
     """The kind of device that the model runs on, and its dtype, such as "cpu float32"."""
-    weights = chain(model.parameters(), model.buffers())
-    first = next((one for one in weights if one.is_floating_point()), torch.empty(0))
-    device, dtype = first.device.type, first.dtype
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
-    name = torch.cuda.get_device_name(first.device) if first.is_cuda else device
+    device, dtype = placement.device_of(model), placement.dtype_of(model)
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return f"{name} {dtype_name(dtype)}"
 
 
@@ -51,7 +81,7 @@ class Witness:
             self._task = task
         return task
 
-    def check(self, root: Path, run: Callable[[Task], Piece], arithmetic_now: str) -> None:
+    def check(self, root: Path, run: Callable[[Task], Piece], model: nn.Module) -> None:
         if self._manifest is None or self._task is None:
             return
         store, fresh = Store(ShardFolder(root, self._manifest)), run(self._task)
@@ -61,7 +91,7 @@ class Witness:
             store["position"][: fresh.rows], fresh.columns["position"]
         ):
             raise changed(root, "other positions are kept now")
-        same = store.provenance.options.get(ARITHMETIC) == arithmetic_now
+        same = store.provenance.options.get(ARITHMETIC) == _arithmetic(model)
         for column in (column for column in self._manifest.columns if column.site):
             rows = fresh.columns[column.name]
             limit = _STORAGE.get(column.dtype, 0) + (

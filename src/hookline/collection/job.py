@@ -12,7 +12,7 @@ import torch
 from hookline._console import format_bytes, progress, say
 from hookline.collection import comparing
 from hookline.collection.layout import Layout
-from hookline.collection.resume import ARITHMETIC, Found, Task, inspect_folder, remaining
+from hookline.collection.resume import Found, Task, inspect_folder, remaining
 from hookline.collection.runner import Runner
 from hookline.errors import InputError
 from hookline.parallel import Communicator, get_global_communicator
@@ -66,7 +66,7 @@ def fill_store(root: Path, job: Job) -> None:
         with comm.agree(patient=True):
             if leads and found.manifest is not None:
                 job.layout.expect(found.manifest.columns)
-                witness.check(root, job.run, comparing.arithmetic(job.runner.model))
+                witness.check(root, job.run, job.runner.model)
         if found.finished:
             say(f"{root} is already complete.")
             return
@@ -128,8 +128,7 @@ def _plan(job: Job, head: list[Piece]) -> Manifest:
         for name, rows in head[0].columns.items()
     }
     columns = plan_columns(sample, job.runner.sites, job.dtype)
-    options = job.provenance.options | {ARITHMETIC: comparing.arithmetic(job.runner.model)}
-    provenance = job.provenance.model_copy(update={"options": options})
+    provenance = comparing.with_circumstances(job.provenance, job.runner.model)
     return Manifest(columns=columns, provenance=provenance, trees=job.layout.trees)
 
 

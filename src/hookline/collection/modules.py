@@ -116,7 +116,10 @@ def _origin(model: Any) -> dict[str, Any]:
     """What a language model knows of itself, by which its store gets losses and readable text."""
     if getattr(unwrap(as_module(model)), "main_input_name", None) != "input_ids":
         return {}
-    loaded = models.as_loaded(model)
+    try:
+        loaded = models.as_loaded(model)
+    except InputError:  # Such as a tuned prompt, whose positions are not those of the tokens.
+        return {}
     facts = {"revision": loaded.revision, "kind": loaded.kind, "causal": loaded.causal}
     return {"model": loaded.name, **facts} if loaded.kind == "text" else {}
 

@@ -6,15 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hookline import models
 from hookline._files import PathLike, as_path
 from hookline._replacing import check_replaceable
+from hookline.collection.comparing import weights_hash
 from hookline.collection.job import Job, fill_store
 from hookline.collection.layout import Layout
 from hookline.collection.resume import Task, stored_manifest
-from hookline.collection.runner import Runner, weights_fingerprint
+from hookline.collection.runner import Runner
 from hookline.data import open_data
 from hookline.data.documents import places_of
 from hookline.data.mixing import sources_of
@@ -145,7 +144,7 @@ def collect_from(
     provenance = Provenance(
         model=model.name,
         revision=model.revision,
-        weights=_weights(model.module, earlier.weights),
+        weights=weights_hash(model.module, earlier.weights),
         kind=model.kind,
         causal=model.causal,
         data=source.description,
@@ -187,16 +186,3 @@ def _refuse_inside(out: Path, data: Any, *, is_mix: bool) -> None:
                 f"{out} is inside the data's folder, and would be read as data when it is "
                 "resumed. Choose a folder outside, or name the data's files with a glob."
             )
-
-
-def _weights(module: torch.nn.Module, stored: str | None) -> str:
-    """A hash of the weights that is the same whether a bf16 checkpoint runs in bf16 or float32.
-
-    Some stores hold a hash that was taken in the dtype that their model ran in. If `stored` is such
-    a hash of these weights, it is returned, so that the store is recognised.
-    """
-    widened = weights_fingerprint(module, torch.float32)
-    if stored is None or stored == widened:
-        return widened
-    others = (weights_fingerprint(module, dtype) for dtype in (None, torch.bfloat16, torch.float16))
-    return stored if stored in others else widened

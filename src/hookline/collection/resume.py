@@ -14,8 +14,8 @@ from hookline.store import draft, open_store
 from hookline.store.manifest import MANIFEST, Manifest, Provenance, Record, Shard, read_manifest
 from hookline.store.shard import DIGEST_MODULUS
 
-# The option that says on which device, and in which dtype, a store was begun. It may change.
-ARITHMETIC = "arithmetic"
+# These options say on what device and with which libraries a store was begun. They may change.
+ARITHMETIC, SOFTWARE = "arithmetic", "software"
 
 
 class Task(NamedTuple):
@@ -67,7 +67,7 @@ def _refuse_changes(root: Path, before: Provenance, now: Provenance) -> None:
     changes = [
         f"{name} was {before.options.get(name)!r} and is now {now.options.get(name)!r}"
         for name in {**before.options, **now.options}
-        if name != ARITHMETIC and before.options.get(name) != now.options.get(name)
+        if name not in (ARITHMETIC, SOFTWARE) and before.options.get(name) != now.options.get(name)
     ]
     # Other options make other batches of the same data.
     if not changes and before.data_fingerprint != now.data_fingerprint:

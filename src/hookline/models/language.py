@@ -12,7 +12,15 @@ from hookline.hooks.modes import evaluating
 from hookline.models import chat, placement
 from hookline.models.batch import Batch
 from hookline.models.hub import quiet
-from hookline.models.inputs import Pretrained, arguments, example, logits_of, max_context, run
+from hookline.models.inputs import (
+    Pretrained,
+    arguments,
+    example,
+    head_of,
+    logits_of,
+    max_context,
+    run,
+)
 
 # A checkpoint may bring settings that bend its predictions. These values switch each one off.
 _UNBENT: dict[str, Any] = {
@@ -46,8 +54,7 @@ def unembedding(model: Pretrained) -> Tensor | None:
     The final normalisation's gain and mean subtraction are folded into the matrix. Its division
     by the input's size is left out, because that depends on the input.
     """
-    has_head = model.causal and hasattr(model.module, "get_output_embeddings")
-    if not has_head or (head := model.module.get_output_embeddings()) is None:
+    if (head := head_of(model)) is None:
         return None
     weight = placement.real(model.module, head.weight).detach().to("cpu", torch.float32, copy=True)
     if (norm := _final_norm(model)) is None:
