@@ -39,9 +39,8 @@ def test_the_embedding_is_the_librarys(bert, tmp_path, pooling):
     stages = [modules.Dense(32, 8), modules.Normalize()] if pooling in ("mean", "cls") else []
     model = saved(bert, tmp_path / "model", pooling, *stages)
     expected = model.encode(TEXTS, convert_to_tensor=True)
-    pool = "mean" if pooling == "mean" else "model"
     for number, form in enumerate([tmp_path / "model", model]):
-        rows = rows_of(form, tmp_path / str(number), pool=pool)
+        rows = rows_of(form, tmp_path / str(number), pool="model")
         torch.testing.assert_close(rows, expected, atol=1e-5, rtol=1e-4)
 
 

@@ -23,9 +23,7 @@ def choose_part(
     if model.kind == "text and images":
         model = model.tower(_tower_of_sites(names) or ("vision" if _has_images(data) else "text"))
     hidden = [name for name in names if not name.startswith(EMBEDDING_SITE)]
-    wants_embedding = len(hidden) < len(names) or (
-        not names and (pool == "model" or (pool == "mean" and model.pooling == "mean"))
-    )
+    wants_embedding = len(hidden) < len(names) or (not names and pool == "model")
     if wants_embedding or pool == "model":
         embedder = model.embedder()  # This also refuses a model with no pooling of its own.
         model = embedder if wants_embedding else model
