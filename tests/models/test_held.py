@@ -156,3 +156,12 @@ def test_offloaded_weights_count_by_their_values(tmp_path):
     )
     torch.testing.assert_close(language.unembedding(model), language.unembedding(whole))
     assert model.generate("cat", max_new_tokens=3) == whole.generate("cat", max_new_tokens=3)
+
+
+@pytest.mark.parametrize("form", [lambda ids: ids, lambda ids: {"idx": ids}])
+def test_a_plain_module_is_evaluated_on_its_own_batches(tmp_path, form):
+    module, ids = Plain(causal=True).eval(), torch.arange(40).view(4, 10)
+    store = hl.collect(module, "blocks.0", [form(ids)], tmp_path, "s", rows="tokens")
+    sae = hl.SparseAutoencoder(hl.SparseAutoencoderConfig(8, 16))
+    loss = nn.functional.cross_entropy(module(ids)[:, :-1].transpose(1, 2), ids[:, 1:])
+    assert hl.evaluate(sae, store, model=module).loss_clean == pytest.approx(loss.item())

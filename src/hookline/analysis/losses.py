@@ -49,6 +49,8 @@ def spliced_losses(
     mean: Tensor,
 ) -> Losses:
     """Only the positions of `rows` are replaced. `mean` is what mean ablation puts there."""
+    # To answer this a plain module is run, which must not happen first under a splice.
+    language.need_causal(model, "The loss")
     sequences = _sample_sequences(store, rows, tokens)
     totals, predicted, replays = np.zeros(5), 0, None
     with progress("Measuring the loss", len(sequences)) as advance, cpu.tuned(model.module):

@@ -22,7 +22,7 @@ MASK_KEY = "attention_mask"
 class BatchReader:
     """Turns tensors, `(x, y)` pairs and dicts into batches, numbering samples as they come.
 
-    With `bare_ids`, a lone input of integers (samples, positions) is taken for token ids.
+    With `bare_ids`, a first input of integers (samples, positions) is taken for token ids.
     """
 
     def __init__(
@@ -49,8 +49,9 @@ class BatchReader:
         named |= dict(x.items()) if isinstance(x, Mapping) else {}
         mask, exclude = self._masks(named, count) if self._positions else (None, {})
         tokens = named.get("input_ids")
-        if tokens is None and self._bare_ids and args and _are_ids(args[0]):
-            tokens = args[0]
+        first = args[0] if args else kwargs.get(self._names[0]) if self._names else None
+        if tokens is None and self._bare_ids and _are_ids(first):
+            tokens = first
         if not (self._positions and isinstance(tokens, Tensor) and tokens.ndim == 2):
             tokens = None
         elif mask is None and "input_ids" in named:

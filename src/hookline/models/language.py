@@ -42,7 +42,7 @@ _WHOLE_DISTRIBUTION: dict[str, Any] = {
 
 def logits(model: Pretrained, ids: Tensor, mask: Tensor) -> Tensor:
     """(B, T, vocabulary) on the model's device, for `ids` and `mask` of shape (B, T)."""
-    _need_causal(model, "Predicting tokens")
+    need_causal(model, "Predicting tokens")
     numbers = torch.arange(len(ids))
     return logits_of(run(model, Batch(kwargs=arguments(model, ids, mask), documents=numbers)))
 
@@ -97,7 +97,7 @@ def generate(
     temperature: float,
     seed: int,
 ) -> str:
-    _need_causal(model, "Generating text")
+    need_causal(model, "Generating text")
     if not hasattr(model.module, "generate"):
         raise InputError(f"{model.name} has no `generate` method. Run its forward pass yourself.")
     if max_new_tokens < 1 or not 0 <= temperature < math.inf:
@@ -145,7 +145,7 @@ def _prompt_ids(model: Pretrained, prompt: str | chat.Messages, room: int) -> li
     return ids
 
 
-def _need_causal(model: Pretrained, purpose: str) -> None:
+def need_causal(model: Pretrained, purpose: str) -> None:
     if not model.causal:
         raise InputError(
             f"{purpose} needs a causal language model, such as distilbert/distilgpt2, "
