@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import hookline as hl
+from hookline.collection import comparing
+from hookline.collection.batches import BatchReader
 from hookline.errors import HooklineWarning, InputError
 from tests import chats, tiny
 
@@ -121,3 +123,17 @@ def test_temperature_0_is_greedy_whatever_the_checkpoint_asks_for():
     written = hl.load_model(module, tokenizer=tokenizer).generate("a cat", max_new_tokens=12)
     assert len(set(ids[6:])) < 12
     assert written == tokenizer.decode(ids, skip_special_tokens=True)[5:]
+
+
+def test_a_store_that_took_its_mask_for_padding_is_still_recognised(tmp_path, monkeypatch):
+    model, options = chats.model(), {"rows": "tokens", "mask_key": "chosen"}
+    batch = {"input_ids": torch.tensor([[5, 6, 7, 8]]), "chosen": torch.tensor([[0, 0, 1, 1]])}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(comparing, "with_circumstances", lambda origin, _: origin)
+        earlier.setattr(BatchReader, "_masks", lambda _, named, __: (named["chosen"] > 0, {}))
+        hl.collect(model, SITE, [batch], tmp_path, "s", **options)
+    with pytest.warns(HooklineWarning, match="count only where 'chosen' is 1.*overwrite=True"):
+        store = hl.collect(model, SITE, [batch], tmp_path, "s", **options)
+    assert hl.open_store(store)["position"][:].tolist() == [0, 1]
+    hl.collect(model, SITE, [batch], tmp_path, "s", overwrite=True, **options)
+    assert hl.open_store(store)["position"][:].tolist() == [2, 3]

@@ -1,6 +1,7 @@
 """What a user's data loader yields, read as calls of the model."""
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hookline._console import say
-from hookline.errors import InputError
+from hookline.errors import HooklineWarning, InputError
 from hookline.hooks.values import map_tensors
 from hookline.models import Batch
 from hookline.parallel import unwrap
@@ -22,11 +23,19 @@ MASK_KEY = "attention_mask"
 class BatchReader:
     """Turns tensors, `(x, y)` pairs and dicts into batches, numbering samples as they come.
 
-    With `bare_ids`, a first input of integers (samples, positions) is taken for token ids.
+    With `bare_ids`, a first input of integers (samples, positions) is taken for token ids. With
+    `mask_is_padding`, any mask is taken for padding, as it was for the rows that some stores hold.
     """
 
     def __init__(
-        self, model: nn.Module, *, mask_key: str, positions: bool, targets: bool, bare_ids: bool
+        self,
+        model: nn.Module,
+        *,
+        mask_key: str,
+        positions: bool,
+        targets: bool,
+        bare_ids: bool,
+        mask_is_padding: bool,
     ) -> None:
         parameters = inspect.signature(unwrap(model).forward).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -35,6 +44,7 @@ class BatchReader:
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._mask_key, self._positions, self._targets = mask_key, positions, targets
         self._bare_ids, self._samples = bare_ids, 0
+        self._mask_is_padding = mask_is_padding
         self._said: set[str] = set()
 
     def read(self, item: Any) -> Batch:
@@ -123,6 +133,16 @@ class BatchReader:
             # The model never gets this mask, so it reads the positions that are masked too.
             real = torch.ones_like(mask)
         if real.shape != mask.shape:  # Such as an encoder's mask, beside that of the decoder.
+            real = mask
+        if self._mask_is_padding:
+            if not torch.equal(real.cumsum(1)[mask], mask.cumsum(1)[mask]):
+                warnings.warn(
+                    f"This store was begun with positions that count only where {self._mask_key!r} "
+                    "is 1, and without their context, and it stays so. For the positions that the "
+                    "model saw, and for losses, collect it again with overwrite=True.",
+                    HooklineWarning,
+                    stacklevel=1,
+                )
             real = mask
         if "position_ids" in set(self._names) - set(named) and not real[:, 0].all():
             self._say_once(

@@ -14,7 +14,7 @@ from hookline.collection.batches import MASK_KEY, BatchReader
 from hookline.collection.job import Job, fill_store
 from hookline.collection.layout import Layout
 from hookline.collection.pt_folder import fill_pt_folder
-from hookline.collection.resume import Task, stored_manifest
+from hookline.collection.resume import SOFTWARE, Task, stored_manifest
 from hookline.collection.runner import Runner, weights_fingerprint
 from hookline.errors import InputError
 from hookline.hooks import expand_sites
@@ -76,7 +76,7 @@ def collect(
     runner = Runner(module, sites, predict=save_prediction, whole=format == "pt")
     with get_global_communicator().agree():
         earlier = None if overwrite or format == "pt" else stored_manifest(root)
-    # A store that was begun without the tokens, or without the model's name, goes on so.
+    # A store that was begun without the tokens, the model's name or the software goes on as then.
     has_sequences = earlier is None or any(one.name == "sequence" for one in earlier.columns)
     reader = BatchReader(
         module,
@@ -84,6 +84,7 @@ def collect(
         positions=layout.has_positions,
         targets=save_target,
         bare_ids=has_sequences,
+        mask_is_padding=earlier is not None and SOFTWARE not in earlier.provenance.options,
     )
     batches = length_of(dataloader)
     explained = explain_out_of_memory(
