@@ -92,6 +92,13 @@ def test_a_model_that_was_changed_after_the_site_is_not_taken_for_its_files(tmp_
     assert hl.evaluate(sae, store, model=loaded.module).loss_clean > 0
 
 
+def test_a_model_that_was_loaded_in_half_precision_is_loaded_so_again(tmp_path):
+    module = hl.load_model(tiny.gpt2(tmp_path / "model"), dtype="bf16").module
+    store = hl.collect_from(module, TEXTS[:4], out=tmp_path / "store")
+    sae = hl.SparseAutoencoder(hl.SparseAutoencoderConfig(tiny.WIDTH, 8))
+    assert hl.evaluate(sae, store).loss_clean == hl.evaluate(sae, store, model=module).loss_clean
+
+
 def test_a_store_without_tokens_says_why_it_has_no_loss(tmp_path):
     with hl.StoreWriter(tmp_path) as writer:
         writer.append({SITE: torch.randn(50, tiny.WIDTH)})

@@ -18,7 +18,7 @@ from hookline.analysis.reconstruction import OUTLIER_FACTOR, measure_reconstruct
 from hookline.analysis.splice import check_one_site
 from hookline.coders import SparseAutoencoder
 from hookline.coders.applying import as_sae, fitting_column, fitting_tensor, placed
-from hookline.collection.comparing import has_other_weights
+from hookline.collection.comparing import has_other_weights, narrow_dtype
 from hookline.defaults import EVALUATION_ROWS, LOSS_TOKENS
 from hookline.errors import HooklineWarning, InputError
 from hookline.parallel import explain_out_of_memory, training_device
@@ -239,20 +239,23 @@ def model_of(
             f"The store was collected from a {origin.model} in memory, which cannot be loaded "
             "again. Pass it as model=, with its tokenizer=."
         )
-    loaded = models.load_model(
-        model or str(origin.model),
-        revision=None if model else origin.revision,
-        device=device,
-        dtype=origin.options.get("model_dtype"),
-        tokenizer=tokenizer,
-        tower=origin.options.get("tower"),
-    )
-    if model is None and has_other_weights(loaded.module, origin):
-        raise InputError(
-            f"The store was collected from a {origin.model} that differs from its files, such as "
-            "one that was trained or adapted in memory. Pass it as model=."
+    # A module in memory may have been loaded in a dtype that rounded its weights.
+    for dtype in (origin.options.get("model_dtype"), *narrow_dtype(origin)):
+        loaded = models.load_model(
+            model or str(origin.model),
+            revision=None if model else origin.revision,
+            device=device,
+            dtype=dtype,
+            tokenizer=tokenizer,
+            tower=origin.options.get("tower"),
         )
-    return loaded
+        if model is not None or not has_other_weights(loaded.module, origin):
+            return loaded
+        del loaded
+    raise InputError(
+        f"The store was collected from a {origin.model} that differs from its files, such as "
+        "one that was trained or adapted in memory. Pass it as model=."
+    )
 
 
 def _held_out(sae: SparseAutoencoder, store: Store) -> Rows | None:

@@ -46,6 +46,11 @@ def has_other_weights(module: nn.Module, origin: Provenance) -> bool:
     return comparable and weights_hash(module, origin.weights) != origin.weights
 
 
+def narrow_dtype(origin: Provenance) -> list[str]:
+    """The dtype of 16 bits that the store's model ran in, if it did."""
+    return [one for one in origin.options.get(ARITHMETIC, "").split()[-1:] if one.endswith("16")]
+
+
 def with_circumstances(origin: Provenance, model: nn.Module) -> Provenance:
     options = origin.options | {ARITHMETIC: _arithmetic(model), SOFTWARE: _software()}
     return origin.model_copy(update={"options": options})
