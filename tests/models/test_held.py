@@ -165,3 +165,13 @@ def test_a_plain_module_is_evaluated_on_its_own_batches(tmp_path, form):
     sae = hl.SparseAutoencoder(hl.SparseAutoencoderConfig(8, 16))
     loss = nn.functional.cross_entropy(module(ids)[:, :-1].transpose(1, 2), ids[:, 1:])
     assert hl.evaluate(sae, store, model=module).loss_clean == pytest.approx(loss.item())
+
+
+def test_a_site_that_the_model_does_not_use_gets_no_perfect_loss(tmp_path):
+    module = Plain(causal=True)
+    module.unused = nn.Linear(8, 8)
+    module.blocks.register_forward_pre_hook(lambda _, args: (module.unused(*args), args)[1])
+    store = hl.collect_from(module, IDS, sites="unused", out=tmp_path)
+    sae = hl.SparseAutoencoder(hl.SparseAutoencoderConfig(8, 16))
+    with pytest.warns(hl.HooklineWarning, match="change no prediction"):
+        assert hl.evaluate(sae, store, model=module).kl is None

@@ -203,6 +203,8 @@ def _has_losses(store: Store, has_model: bool) -> bool:
     """Whether the store's rows can be put back into a causal language model."""
     origin, has_tokens = store.provenance, "token" in store and has_text(store)
     if origin.kind is not None:
+        if has_tokens and not origin.causal:
+            say("There is no loss to measure: that needs a causal language model with its head.")
         return origin.causal and has_tokens
     if has_model and not has_tokens:
         raise InputError(

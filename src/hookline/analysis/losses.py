@@ -35,7 +35,7 @@ class Losses(NamedTuple):
     loss_ablated: float
     loss_mean_ablated: float
     kl: float
-    loss_recovered: float | None
+    loss_recovered: float
     loss_tokens: int
 
 
@@ -63,7 +63,12 @@ def spliced_losses(
     if not predicted:
         raise InputError("No token follows any of the rows, so there is nothing to predict.")
     clean, spliced, ablated, mean_ablated, kl = (totals / predicted).tolist()
-    recovered = (ablated - spliced) / (ablated - clean) if ablated != clean else None
+    if ablated == clean:
+        raise InputError(
+            f"Zeros at {site} change no prediction, so the model does not go on from that value. "
+            "Choose a site that it does use: for a router, its ':input'."
+        )
+    recovered = (ablated - spliced) / (ablated - clean)
     # Rounding can take the divergence of two equal distributions just below zero.
     return Losses(clean, spliced, ablated, mean_ablated, max(kl, 0.0), recovered, predicted)
 
