@@ -1,5 +1,5 @@
 import json
-from itertools import groupby
+from itertools import groupby, repeat
 
 import pytest
 import torch
@@ -151,7 +151,8 @@ def test_a_long_conversation_is_cut_and_counted(model, tmp_path):
     [
         ([chat("a", "b")], {"roles": ["asistant"]}, "Choose from: 'template', 'user', 'assistant'"),
         ([chat("a", "b")], {"roles": []}, "Name some speakers"),
-        ([{"text": "plain words"}], {"roles": ["user"]}, "has no conversations"),
+        (repeat("words without end"), {"roles": ["user"], "tokens": 9}, "has no speakers"),
+        (["plain words."], {"pack": True, "add_generation_prompt": True}, "cannot be packed"),
         ([{"text": "plain words"}], {"add_generation_prompt": True}, "is not a conversation"),
         ([chat("a", "b")], {"pack": True}, "Leave out --pack"),
         ([chat("x" * 40)], {"pool": "last", "context": 32}, "its end would be lost"),

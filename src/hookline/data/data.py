@@ -65,6 +65,10 @@ def open_data(
             "A packed sequence holds parts of several documents, so it has no one label, and "
             "cannot be pooled. Leave out --pack, or --pool and --label-column."
         )
+    if pack and add_generation_prompt:
+        raise InputError(
+            "Conversations cannot be packed. Leave out --pack or the generation prompt."
+        )
     blend, sources = (None, [data]) if mix is None else open_mix(data, mix)
     options |= chosen | _given(mix=blend and blend.shares)
     options |= {"context": optional_whole_number("context", context), "keep_first": keep_first}

@@ -33,7 +33,7 @@ class Mix(NamedTuple):
         if not rows[source]:
             raise InputError(
                 f"The source {name!r} gives no rows, so it cannot have its share of the mix. "
-                "Take it out or, if it is plain text, add 'text' to --roles."
+                "Take it out, or leave less of it out."
             )
         if any(next(stream, None) for stream in streams):
             warnings.warn(

@@ -17,7 +17,7 @@ from hookline.data.cutting import Cutter
 from hookline.data.grouping import group
 from hookline.data.mixing import Mix
 from hookline.data.records import Document
-from hookline.data.sequences import ROLES, Selection, Sequence
+from hookline.data.sequences import ROLES, TEXT, Selection, Sequence
 from hookline.data.spool import Spool
 from hookline.data.tokens import special_ids
 from hookline.errors import HooklineWarning, InputError
@@ -59,7 +59,7 @@ class TextSource:
 
         # With several sources, their documents are numbered in turns.
         streams = [
-            cutter.sequences(zip(count(place, len(sources)), documents, strict=False))
+            cutter.sequences(zip(count(place, len(sources)), self._spoken(documents), strict=False))
             for place, documents in enumerate(sources)
         ]
         sequences = self._survey(streams[0] if mix is None else mix.of(streams, self._rows_of))
@@ -75,6 +75,17 @@ class TextSource:
         names = {"role": cutter.roles} if cutter.has_conversations else {}
         names |= {"source": mix.names} if mix else {}
         self.options = options | {"context": cutter.context} | ({"names": names} if names else {})
+
+    def _spoken(self, documents: Iterable[Document]) -> Iterator[Document]:
+        """Refuse at once what `roles` leaves nothing of, since there may be no end to it."""
+        wanted = self._selection.roles
+        for document in documents:
+            if wanted and ROLES[TEXT] not in wanted and document.messages is None:
+                raise InputError(
+                    f"{document.where} is not a conversation, so it has no speakers. Leave out "
+                    "--roles, add 'text' to them, or choose another column with --text-column."
+                )
+            yield document
 
     def _rows_of(self, sequence: Sequence) -> int:
         rows = int(self._selection.kept(sequence, self._cutter.roles).sum())
@@ -119,8 +130,6 @@ class TextSource:
             found = [self._cutter.roles[number] for number in sorted(self._roles_seen)]
             absent = [role for role in wanted if role not in found]
             problem = f"No token of {self.description} has the role {first_few(absent, 5)}"
-            if found == [ROLES[0]]:
-                raise InputError(f"{self.description} has no conversations. Leave out --roles.")
             if absent == wanted:
                 raise InputError(f"{problem}. Choose from: {first_few(found, 12)}.")
             if absent:
