@@ -204,6 +204,12 @@ def test_a_text_that_a_template_rendered_gets_no_second_start_token(model, tmp_p
     assert model.generate(rendered, **options) == model.generate(rendered[3:], **options)
 
 
+@pytest.mark.parametrize("prompt", [["a", "b"], [chat("a"), chat("b")], chat("a")[0], [], None])
+def test_a_prompt_is_one_text_or_one_conversation(model, prompt):
+    with pytest.raises(InputError, match="one text, or one conversation"):
+        model.generate(prompt)
+
+
 @pytest.mark.hub
 def test_a_real_chat_model_from_the_command_line(cli, tmp_path):
     asked = ["Name a colour.", "Name a city.", "Name a fruit.", "Name a river."]

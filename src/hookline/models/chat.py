@@ -23,6 +23,15 @@ def check_template(tokenizer: Any, model: str) -> None:
         )
 
 
+def check_messages(prompt: Any) -> None:
+    is_list = isinstance(prompt, Sequence) and len(prompt) > 0
+    if not (is_list and all(isinstance(one, Mapping) and "role" in one for one in prompt)):
+        raise InputError(
+            f"The prompt is {prompt!r:.60}. Give one text, or one conversation, as in "
+            '[{"role": "user", "content": text}].'
+        )
+
+
 def render(tokenizer: Any, messages: Messages, *, reply: bool = False) -> str:
     """With `reply`, the text ends with the generation prompt, after which the model would write.
 

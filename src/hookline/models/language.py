@@ -131,6 +131,7 @@ def _prompt_ids(model: Pretrained, prompt: str | chat.Messages, room: int) -> li
         bos = tokenizer.bos_token
         wraps = not (bos and prompt.startswith(bos))
     else:
+        chat.check_messages(prompt)
         chat.check_template(tokenizer, model.name)
         prompt, wraps = chat.render(tokenizer, prompt, reply=True), False
     ids = tokenizer.encode(prompt, add_special_tokens=wraps, verbose=False)
