@@ -102,7 +102,8 @@ class Columns:
                 f"{where}: there is no column 'text', and it is not clear which holds the text "
                 f"among {_listed(names)}. Choose one with --text-column."
             )
-        for other in conversations + ids:
+        spoken = [name for name in values if kind_of(values[name]) == CONVERSATION]
+        for other in conversations + spoken + ids:
             if other != candidates[0]:
                 self._note(f"The data also has a column {other!r}. --text-column can choose it.")
         return candidates[0]
@@ -145,7 +146,14 @@ class Columns:
         empty = is_empty(value) or (kind == TEXT and not value.strip())
         label = None
         if (column := self.reading.label_column) is not None and not empty:
-            label = cells.label(_cell(record, column, where, strict=False), column, where)
+            given = _cell(record, column, where, strict=False)
+            if kind == kind_of(given) == IDS and len(given) == len(value):
+                raise InputError(
+                    f"{where}: the column {column!r} has a label for each token, and a label "
+                    "column has one for each document. To store these, pass batches to "
+                    'hookline.collect, with rows="tokens" and save_target=True.'
+                )
+            label = cells.label(given, column, where)
         if kind == CONVERSATION:
             messages = [] if empty else cells.conversation(value, record.get("system"), where)
             return Document(where, label=label, messages=messages)
