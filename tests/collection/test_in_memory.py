@@ -66,12 +66,15 @@ def test_the_whole_job_runs_on_a_module_and_a_list(tmp_path):
     assert other.evaluation != result.evaluation
 
 
-@pytest.mark.parametrize("form", [lambda ids: ids, lambda ids: {"input_ids": ids}])
-def test_a_store_of_ones_own_token_batches_has_losses_and_readable_text(tmp_path, form):
+@pytest.mark.parametrize(
+    ("held", "form"), [("module", lambda ids: ids), ("name", lambda ids: {"input_ids": ids})]
+)
+def test_a_store_of_ones_own_token_batches_has_losses_and_readable_text(tmp_path, held, form):
     loaded = hl.load_model(tiny.gpt2(tmp_path / "model"))
     ids = torch.tensor(loaded.tokenizer.encode(" ".join(TEXTS))[:960]).view(-1, 24)
     batches = [form(part) for part in ids.split(8)]
-    store = hl.collect(loaded.module, SITE, batches, tmp_path, "s", rows="tokens", keep_first=False)
+    model = getattr(loaded, held)
+    store = hl.collect(model, SITE, batches, tmp_path, "s", rows="tokens", keep_first=False)
     sae = hl.train_sae(store, latents=32, k=4, rows=500, kernels="torch")
     result = hl.evaluate(sae, store, subset=range(920))
     assert result.loss_clean == pytest.approx(loaded.module(ids, labels=ids).loss.item(), rel=1e-5)

@@ -26,7 +26,7 @@ from hookline.store.trees import digest
 
 
 def collect(
-    module: ModelLike,
+    module: ModelLike | PathLike,
     paths: str | Sequence[str],
     dataloader: Iterable[Any],
     save_path: PathLike | None = None,
@@ -54,6 +54,8 @@ def collect(
     store, and `overwrite` replaces one. `format="pt"` writes pytorch_probing's folder of chunks
     in place of a store.
     """
+    if isinstance(module, str | os.PathLike):
+        module = models.load_model(module, device=device_name)
     given, module = module, as_module(module)
     sites = expand_sites(module, paths)
     flags = {"target": save_target, "prediction": save_prediction, "input": save_input}
