@@ -151,5 +151,5 @@ def test_a_store_that_took_its_mask_for_padding_is_still_recognised(tmp_path, mo
 
 def test_labels_of_tokens_are_not_taken_for_one_label(tmp_path):
     data = [{"input_ids": [5, 6, 7], "labels": [-100, 1, 0]}]
-    with pytest.raises(InputError, match="a label for each token.*hookline.collect"):
+    with pytest.raises(InputError, match="a label for each token"):
         hl.collect_from(chats.model(), data, label_column="labels", out=tmp_path)

@@ -152,6 +152,7 @@ def test_three_ranks_write_the_rows_of_one(tmp_path, unbroken, small_shards):
     stop_at(tmp_path / "resumed", 30)
     (tmp_path / "resumed/records/0000000000.json").unlink()
     missing = sorted(set(range(worker.BATCHES)) - committed(tmp_path / "resumed"))
+    compared = min(committed(tmp_path / "resumed"))
     job = torchrun(3, "-m", "tests.collection.worker", tmp_path)
     assert job.returncode == 0, job.stderr
 
@@ -165,7 +166,7 @@ def test_three_ranks_write_the_rows_of_one(tmp_path, unbroken, small_shards):
         assert_same_rows(tmp_path / name, unbroken)
     assert [len(share) for share in outcomes("whole")] == [14, 13, 13]
     assert ran("whole") == ran("unsized") == list(range(worker.BATCHES))
-    assert ran("resumed") == [0, *missing]
+    assert ran("resumed") == sorted([compared, *missing])
     assert outcomes("one batch") == [[0], [], []]
     worker.collect(tmp_path / "int8 alone", dtype="int8")
     assert_same_rows(tmp_path / "int8", tmp_path / "int8 alone")

@@ -87,7 +87,7 @@ def test_a_mix_keeps_its_shares_and_says_where_each_row_came_from(model, tmp_pat
     [
         ({"mix": [1]}, "one weight for each source"),
         ({"mix": [1, 0]}, "a weight above 0"),
-        ({"mix": [1, 1], "roles": ["user"]}, "gives no rows"),
+        ({"mix": [1, 1], "roles": ["text"]}, "gives no rows"),
         ({"mix": [1, 1], "pack": True, "pool": "mean"}, "cannot be pooled"),
     ],
 )
