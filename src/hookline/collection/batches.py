@@ -44,7 +44,7 @@ class BatchReader:
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._mask_key, self._positions, self._targets = mask_key, positions, targets
         self._bare_ids, self._samples = bare_ids, 0
-        self._mask_is_padding = mask_is_padding
+        self._mask_is_padding, self._warned = mask_is_padding, False
         self._said: set[str] = set()
 
     def read(self, item: Any) -> Batch:
@@ -135,7 +135,8 @@ class BatchReader:
         if real.shape != mask.shape:  # Such as an encoder's mask, beside that of the decoder.
             real = mask
         if self._mask_is_padding:
-            if not torch.equal(real.cumsum(1)[mask], mask.cumsum(1)[mask]):
+            if not (self._warned or torch.equal(real.cumsum(1)[mask], mask.cumsum(1)[mask])):
+                self._warned = True
                 warnings.warn(
                     f"This store was begun with positions that count only where {self._mask_key!r} "
                     "is 1, and without their context, and it stays so. For the positions that the "
