@@ -50,6 +50,18 @@ def test_a_block_is_pooled_over_the_tokens_that_the_model_pools(bert, tmp_path):
     torch.testing.assert_close(rows, model.encode(TEXTS, convert_to_tensor=True))
 
 
+def test_a_store_of_means_without_special_tokens_is_still_recognised(bert, tmp_path):
+    saved(bert, folder := tmp_path / "model", "mean")
+    site, listing = "encoder.layer.1", folder / "modules.json"
+    listing.rename(folder / "hidden")
+    before = rows_of(folder, tmp_path / "s", site, sites=site, pool="mean")
+    (folder / "hidden").rename(listing)
+    with pytest.warns(HooklineWarning, match="leaves out special tokens"):
+        assert torch.equal(rows_of(folder, tmp_path / "s", site, sites=site, pool="mean"), before)
+    with pytest.raises(InputError, match="keep_special was False"):
+        rows_of(folder, tmp_path / "s", site, sites=site, pool="model")
+
+
 def test_what_cannot_be_matched_is_said(bert, tmp_path):
     with pytest.raises(InputError, match="no pooling of its own"):
         rows_of(bert, tmp_path / "s", pool="model")

@@ -92,7 +92,7 @@ def collect_from(
             trust_remote_code=trust_remote_code,
             device_map=device_map,
         )
-        model, pool = choose_part(model, data, sites, pool)
+        asked, (model, pool) = pool, choose_part(model, data, sites, pool)
         if model.kind == "text":
             _refuse_inside(root, data, is_mix=mix is not None)
         earlier = Provenance()
@@ -101,7 +101,16 @@ def collect_from(
         names = expand_sites(model.module, sites or model.default_site())
         # A mean must spare the attention sink, but the token at either end is often the one
         # wanted, and a model's own pooling takes its special tokens too.
-        keeps_all = pool in ("first", "last") or pool == model.pooling == "mean"
+        own_mean = pool == model.pooling == "mean"
+        if own_mean and asked == "mean" and _averages_less(earlier):
+            own_mean = False
+            warnings.warn(
+                f"{root} was begun with a mean that leaves out special tokens, and it stays so. "
+                "For the model's own mean, collect it again with overwrite=True (--overwrite).",
+                HooklineWarning,
+                stacklevel=2,
+            )
+        keeps_all = pool in ("first", "last") or own_mean
         if add_generation_prompt and pool == "last" and roles is not None:
             raise InputError(
                 "The generation prompt belongs to no speaker, so with roles the last row would not "
@@ -173,6 +182,14 @@ def collect_from(
     with explain_out_of_memory("collecting", remedy), cpu.tuned(model.module):
         fill_store(root, job)
     return str(out)
+
+
+def _averages_less(stored: Provenance) -> bool:
+    """Whether a store holds means over only some of each sequence's tokens."""
+    options = stored.options
+    return options.get("pool") == "mean" and False in map(
+        options.get, ("keep_first", "keep_special")
+    )
 
 
 def _refuse_inside(out: Path, data: Any, *, is_mix: bool) -> None:
