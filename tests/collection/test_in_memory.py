@@ -47,7 +47,7 @@ def test_a_model_that_draws_random_numbers_is_still_recognised(tmp_path):
     assert torch.equal(hl.open_store(hl.collect(model, "0", batches, tmp_path, "s"))["0"][:], first)
 
 
-def test_the_whole_job_runs_on_a_module_and_a_list(tmp_path):
+def test_the_whole_job_runs_on_a_module_and_a_list(tmp_path, cli):
     model, tokenizer = chats.model().train(), chats.tokenizer()
     options = {"tokenizer": tokenizer, "latents": 32, "k": 4, "rows": 1000, "kernels": "torch"}
     result = hl.run(tmp_path, model, chats.chats(40), roles=["assistant"], **options)
@@ -58,6 +58,7 @@ def test_the_whole_job_runs_on_a_module_and_a_list(tmp_path):
     assert model.training
     with pytest.warns(HooklineWarning, match="in memory, which cannot be loaded.*model="):
         assert hl.evaluate(result.sae, result.store).loss_clean is None
+    assert "a GPT2LMHeadModel in memory" in cli("steer", result.sae, "--add", "0=1").err
     again = hl.evaluate(result.sae, result.store, model=model, tokenizer=tokenizer)
     assert again.loss_clean == pytest.approx(result.evaluation.loss_clean)
     with pytest.warns(HooklineWarning, match="has only .* of the 1,000,000 tokens"):

@@ -66,6 +66,11 @@ def steer(
     }
     if (name := model or origin.model) is None or (site := site or origin.site) is None:
         raise InputError(f"{source} does not name its model and site. Give --model and --site.")
+    if model is None and origin.store_fingerprint and origin.revision is None:
+        raise InputError(
+            f"{source} was trained on a {name} in memory, which cannot be loaded again. Save that "
+            "and give its folder with --model, or use hookline.steer in Python."
+        )
     revision = None if model else origin.revision
     loaded = load_model(
         name,
