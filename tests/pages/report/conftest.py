@@ -38,7 +38,10 @@ def random_sae(store, latents=48, k=4):
         torch.manual_seed(0)
         sae = hl.SparseAutoencoder(config, column[:].float().mean(0)).requires_grad_(False)
     sae.encoder.bias[5] = -1e4
-    sae.provenance = Provenance(model=store.provenance.model, site=column.name)
+    origin = store.provenance
+    sae.provenance = Provenance(
+        model=origin.model, site=column.name, pool=origin.options.get("pool")
+    )
     return sae.eval()
 
 
