@@ -36,7 +36,7 @@ def test_a_terminal_gets_one_display_for_all_bars(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     work()
     shown, hide_cursor = terminal.getvalue(), "\x1b[?25l"
-    assert all(part in shown for part in ("Starting", "Outer [bold]", "4/4", "Inner"))
+    assert all(part in shown for part in ("Starting", "Outer [bold]", "4/4", "Inner", "7/?"))
     assert shown.count(hide_cursor) == 1
 
 

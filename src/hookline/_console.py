@@ -65,7 +65,8 @@ def _in_notebook() -> bool:
 
 
 def _in_terminal() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty()
+    # While bars show, stderr is Rich's stand-in, which in older releases denies being a terminal.
+    return bool(_displays) or (sys.stderr is not None and sys.stderr.isatty())
 
 
 def _watched() -> bool:
