@@ -136,6 +136,16 @@ def test_the_last_row_after_a_generation_prompt_is_where_the_reply_starts(model,
         collect(model, [chat("a", "b")], tmp_path / "answered", **options)
 
 
+def test_turns_past_the_context_are_not_sought():
+    tokenizer, messages = chats.tokenizer(), chat("one", "", "three", "four")
+    conversations = Conversations(tokenizer, "a model", reply=False)
+    ids, roles = conversations.tokenise(messages)
+    for room in range(1, len(ids) + 2):
+        assert conversations.tokenise(messages, room)[1].tolist() == roles[:room].tolist()
+    conversations.tokenise([*messages, {"role": "judge", "content": "five"}], 12)
+    assert "judge" not in conversations.roles
+
+
 def test_a_long_conversation_is_cut_and_counted(model, tmp_path):
     data = [chat("x" * 40, "y" * 40), chat("a")]
     whole = len(model.tokenizer.apply_chat_template(data[0], return_dict=True)["input_ids"])

@@ -49,8 +49,8 @@ class Conversations:
         self.answered = 0
         """How many conversations got a generation prompt straight after the assistant's turn."""
 
-    def tokenise(self, messages: Messages) -> tuple[Ids, Ids]:
-        """The token ids, and each token's role."""
+    def tokenise(self, messages: Messages, room: int | None = None) -> tuple[Ids, Ids]:
+        """The token ids, and the role of each of the first `room`."""
         self.answered += self._reply and messages[-1]["role"] == "assistant"
         text = render(self._tokenizer, messages, reply=self._reply)
         encoded = self._tokenizer(
@@ -60,7 +60,11 @@ class Conversations:
         # Some tokenizers leave a token's leading spaces out of its offsets.
         starts = np.minimum(starts, np.append(0, stops[:-1]))
         roles, reached = np.full(len(starts), TEMPLATE, np.int32), 0
+        needed = stops[:room].max(initial=0)
         for number, message in enumerate(messages):
+            # Each turn costs a rendering of all the others, so those that are cut off are spared.
+            if reached > needed:
+                break
             if (turn := self._find_turn(text, messages, number)) is None:
                 self.unwritten += 1
                 continue
@@ -75,7 +79,7 @@ class Conversations:
             roles[within] = self._number(message["role"])
         if self._has_tag:
             self._follow_tag(messages, roles)
-        return np.array(encoded["input_ids"], np.int32), roles
+        return np.array(encoded["input_ids"], np.int32), roles[:room]
 
     def _number(self, role: str) -> int:
         if role not in self.roles:

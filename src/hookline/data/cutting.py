@@ -121,7 +121,7 @@ class Cutter:
         conversations, self.has_conversations = self._conversations, True
         room = self.context = self._long_context
         try:
-            ids, roles = conversations.tokenise(document.messages or [])
+            ids, roles = conversations.tokenise(document.messages or [], room)
         except InputError as error:
             raise InputError(f"{document.where}: {error}") from error
         if not list(self._checked([ids], document)):
@@ -136,8 +136,7 @@ class Cutter:
                     f"holds {room:,}, so its end would be lost. Shorten it, or raise --context."
                 )
             self._n_cut, self._cut_tokens = self._n_cut + 1, self._cut_tokens + cut
-        ids, roles = ids[:room], roles[:room]
-        return Sequence(ids, np.full(len(ids), number), roles, cut=cut)
+        return Sequence(ids[:room], np.full(len(roles), number), roles, cut=cut)
 
     def _bare(self, pieces: Iterator[Ids]) -> Iterator[Ids]:
         """Without the tokens that wrap a sequence, which a text may have spelled out already."""
