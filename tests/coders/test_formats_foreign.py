@@ -111,6 +111,7 @@ def test_reads_the_batchtopk_that_saelens_saves_for_inference(tmp_path):
 def test_reads_topk_from_before_saelens_6(tmp_path):
     lens(tmp_path)
     old = {"activation_fn_str": "topk", "activation_fn_kwargs": {"k": 2}}
+    old |= {"model_from_pretrained_kwargs": {}}
     edit(tmp_path, "metadata", **old, model_name="gpt2-small", hook_point="blocks.8.hook_resid_pre")
     theirs, ours = sae_lens.SAE.load_from_disk(tmp_path), SparseAutoencoder.load(tmp_path)
     assert (ours.config.architecture, ours.config.k) == ("topk", 2)
@@ -124,9 +125,7 @@ def test_reads_topk_from_before_saelens_6(tmp_path):
     tensors = safetensors.torch.load(path.read_bytes())
     path.unlink()
     safetensors.torch.save_file({**tensors, "scaling_factor": scale}, path)
-    edit(tmp_path, model_from_pretrained_kwargs={"center_writing_weights": True})
-    with pytest.warns(HooklineWarning, match="center_writing_weights"):
-        tuned = SparseAutoencoder.load(tmp_path)
+    tuned = SparseAutoencoder.load(tmp_path)
     assert_computes(tuned, theirs.encode(X), theirs.decode(theirs.encode(X) * scale))
 
 
@@ -143,8 +142,6 @@ def test_a_known_input_scale_is_folded_in(tmp_path, architecture):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"normalize_activations": "layer_norm"}, "layer_norm"),
-        ({"normalize_activations": "constant_norm_rescale"}, "constant_norm_rescale"),
         ({"normalize_activations": "covariance_whitening"}, "covariance_whitening"),
         ({"normalize_activations": "expected_average_only_in"}, "fold_activation_norm"),
         ({"architecture": "transcoder"}, "transcoder"),

@@ -63,7 +63,7 @@ def measure_reconstruction(
     with progress("Evaluating rows", len(indices)) as advance:
         for x, member in zip(batches(), members.split(size, 1), strict=True):
             code = sae.encode_sparse(x)
-            errors += member @ (x - sae.decode_sparse(code)).square_().flatten(1).sum(1)
+            errors += member @ (x - sae.decode_sparse(code, like=x)).square_().flatten(1).sum(1)
             centred = (x - origin).flatten(2)
             totals += member @ centred.sum(1)
             squares += member @ centred.square_().sum((1, 2))

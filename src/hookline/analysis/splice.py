@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hookline.analysis.positions import Positions, marks
 from hookline.coders import Coder
+from hookline.coders.normalising import row_units
 from hookline.errors import InputError
 from hookline.hooks import edit
 from hookline.hooks.modes import evaluating
@@ -36,7 +37,7 @@ class Splice:
     @cached_property
     def reconstruction(self) -> Tensor:
         assert self._coder is not None
-        return self._coder.decode_sparse(self.code).to(self.outputs)
+        return self._coder.decode_sparse(self.code, like=self.inputs).to(self.outputs)
 
     @property
     def error(self) -> Tensor:
@@ -58,7 +59,8 @@ class Splice:
         assert self._coder is not None
         # The outputs are the reconstruction plus the error term, without the rounding of that sum.
         start = self.outputs if error_term else self.reconstruction
-        return start + amounts @ self._coder.directions[list(latents)].to(start)
+        _, scale = row_units(self.inputs, self._coder.config.normalise)
+        return start + scale * (amounts @ self._coder.directions[list(latents)].to(start))
 
 
 @contextmanager

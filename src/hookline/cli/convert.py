@@ -25,6 +25,13 @@ def convert(
         str | None,
         typer.Option(help="fp16, bf16, fp32 or, for a store, int8. [default: unchanged]"),
     ] = None,
+    normalise: Annotated[
+        str | None,
+        typer.Option(
+            help="For an SAE, how each row was normalised in training: none, centre, rescale or "
+            "standardise. [default: as its files say]"
+        ),
+    ] = None,
     overwrite: Annotated[
         bool,
         typer.Option("--overwrite", help="Replace the store, or the SAE of that format, in --out."),
@@ -38,10 +45,10 @@ def convert(
     if not is_first_rank():
         return
     if not ((Path(source) / MANIFEST).exists() or is_chunk_folder(Path(source))):
-        _convert_sae(source, out, format or "hookline", dtype, overwrite, as_json)
-    elif format not in (None, "hookline"):
+        _convert_sae(source, out, format or "hookline", dtype, normalise, overwrite, as_json)
+    elif normalise or format not in (None, "hookline"):
         raise InputError(
-            f"{source} is a store, and --format is for SAEs. "
+            f"{source} is a store, and --{'normalise' if normalise else 'format'} is for SAEs. "
             "Leave it out, and give a new folder and a --dtype."
         )
     else:
@@ -49,14 +56,20 @@ def convert(
 
 
 def _convert_sae(
-    source: str, out: Path, format: str, dtype: str | None, overwrite: bool, as_json: bool
+    source: str,
+    out: Path,
+    format: str,
+    dtype: str | None,
+    normalise: str | None,
+    overwrite: bool,
+    as_json: bool,
 ) -> None:
     import torch
 
     from hookline.coders import formats
     from hookline.store.codecs import dtype_name
 
-    sae = formats.load(source)
+    sae = formats.load(source, normalise)
     if dtype is not None:
         if (name := dtype_name(dtype)) not in ("float16", "bfloat16", "float32"):
             raise InputError(f"An SAE cannot be {dtype}. Choose from: fp16, bf16, fp32.")

@@ -43,18 +43,21 @@ class SparseAutoencoder(Coder):
         component_idx: int | None = None,
         *,
         file_path: PathLike | BinaryIO | None = None,
+        normalise: str | None = None,
     ) -> Self:
         """Read an autoencoder of any known format, from a folder, a file or a hub name.
 
         `component_idx` takes one of its components. `file_path` is another name for `source`.
+        `normalise` overrides what the files say of how rows were normalised in training: "none",
+        "centre", "rescale" or "standardise".
         """
         given = _one_of(source=source, file_path=file_path)
         if hasattr(given, "read"):
-            coder = state_dict.read(given)
+            coder = formats.normalising(state_dict.read(given), normalise)
         elif file_path is not None and as_path(given).is_file():
-            coder = state_dict.read(as_path(given))
+            coder = formats.normalising(state_dict.read(as_path(given)), normalise)
         else:
-            coder = formats.load(given)
+            coder = formats.load(given, normalise)
         if component_idx is None:
             return cls._of(coder)
         number, count = (

@@ -13,6 +13,7 @@ from hookline._display import one_line
 from hookline._tensors import as_tensor
 from hookline.coders.architectures import Architecture, architecture_named
 from hookline.coders.config import CoderConfig, Provenance
+from hookline.coders.normalising import normalised, row_units
 from hookline.errors import InputError
 from hookline.kernels import Code, Kernels
 
@@ -129,7 +130,7 @@ class Coder(nn.Module):
 
     def forward(self, x: Tensor) -> ForwardPassResult:
         latents = self.encode(x)
-        return ForwardPassResult(latents, self.decode(latents))
+        return ForwardPassResult(latents, self.decode(latents, like=x))
 
     def encode(self, x: Tensor) -> Tensor:
         """Latents (..., [C,] L) of activations (..., [C,] input width)."""
@@ -137,9 +138,11 @@ class Coder(nn.Module):
         learning = self.training and torch.is_grad_enabled()
         return self._activate(x, learning).to(x.device)
 
-    def decode(self, latents: Tensor) -> Tensor:
+    def decode(self, latents: Tensor, *, like: Tensor | None = None) -> Tensor:
+        """Activations of latents. `like` is what was encoded, for a coder that normalises rows."""
         latents = self._checked(latents, self.config.n_learned_features, "latents")
-        return (self.decoder(latents.to(self.tied_bias)) + self.tied_bias).to(latents.device)
+        decoded = self.decoder(latents.to(self.tied_bias)) + self.tied_bias
+        return self._in_units_of(like, decoded).to(latents.device)
 
     def encode_sparse(self, x: Tensor, *, kernels: Kernels | None = None) -> Code:
         """What `encode` gives in eval mode, computed a few rows at a time.
@@ -170,7 +173,7 @@ class Coder(nn.Module):
         )
         return Code(indices, values, n_latents)
 
-    def decode_sparse(self, code: Code) -> Tensor:
+    def decode_sparse(self, code: Code, *, like: Tensor | None = None) -> Tensor:
         """What `decode` gives for `code.to_dense()`."""
         if not isinstance(code, Code) or code.n_latents != self.config.n_learned_features:
             raise InputError("decode_sparse takes a code from this SAE's encode_sparse. Give one.")
@@ -188,7 +191,20 @@ class Coder(nn.Module):
             )
             parts.append(embedding_bag(places, table, mode="sum", per_sample_weights=factors))
         decoded = torch.stack(parts, 1).view(*values.shape[:-1], self.config.output_width)
-        return (decoded + self.tied_bias).to(code.values.device)
+        return self._in_units_of(like, decoded + self.tied_bias).to(code.values.device)
+
+    def _in_units_of(self, like: Tensor | None, decoded: Tensor) -> Tensor:
+        how = self.config.normalise
+        if how is None or (how == "centre" and like is None):
+            return decoded
+        rows = None if like is None else as_tensor(like, "activations")
+        if rows is None or rows.shape != decoded.shape:
+            raise InputError(
+                f"This SAE normalises each row ({how}), so decoding needs the rows that were "
+                f"encoded. Pass those as like=, of shape {tuple(decoded.shape)}, or call sae(x)."
+            )
+        shift, scale = row_units(rows.to(decoded.device), how)
+        return (shift + scale * decoded).to(decoded.dtype)
 
     def _largest(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         latents, slots = self._activate(rows, learning=False), self.config.k
@@ -197,7 +213,7 @@ class Coder(nn.Module):
         return latents.topk(slots or 1)
 
     def _centred(self, x: Tensor) -> Tensor:
-        x = x.to(self.tied_bias)
+        x = normalised(x, self.config.normalise).to(self.tied_bias)
         return x - self.tied_bias if self.config.subtract_bias else x
 
     def _activate(self, x: Tensor, learning: bool) -> Tensor:
@@ -234,6 +250,7 @@ class Coder(nn.Module):
             n_components=config.n_components,
             prefixes=config.prefixes or None,
             l1_coefficient=config.l1_coefficient,
+            normalise=config.normalise,
             model=origin.model,
             site=origin.site,
             pool=origin.pool,

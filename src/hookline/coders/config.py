@@ -8,6 +8,7 @@ import pydantic
 
 from hookline._sealed import summarise
 from hookline.coders.architectures import architecture_named
+from hookline.coders.normalising import Normalise
 from hookline.errors import InputError
 
 
@@ -35,6 +36,8 @@ class CoderConfig(pydantic.BaseModel, frozen=True, extra="forbid"):
     """A fixed weight for relu's penalty, in place of steering it toward `k`."""
     subtract_bias: bool = True
     """Whether the tied bias is taken from the input before encoding."""
+    normalise: Normalise | None = None
+    """Read each row with a mean of 0, with a norm of √width, or with mean 0 and deviation 1."""
 
     def __init__(
         self,
@@ -74,6 +77,11 @@ class CoderConfig(pydantic.BaseModel, frozen=True, extra="forbid"):
             raise ValueError("relu takes k or l1_coefficient, not both. Leave one out")
         return self
 
+    @pydantic.model_serializer(mode="wrap")
+    def _without_empty(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that version 1 files, and the checksums of recipes, are as they were without it."""
+        return {name: value for name, value in dump(self).items() if name != "normalise" or value}
+
     @property
     def output_width(self) -> int:
         return self.n_input_features
@@ -88,6 +96,7 @@ class TranscoderConfig(CoderConfig, frozen=True):
 
     n_output_features: Count
     subtract_bias: Literal[False] = False
+    normalise: None = None
 
     @property
     def output_width(self) -> int:

@@ -16,6 +16,7 @@ from hookline._files import PathLike
 from hookline._sealed import json_checksum
 from hookline._tensors import as_tensor
 from hookline.coders import Provenance
+from hookline.coders.normalising import Normalise, normalised
 from hookline.errors import HooklineWarning, InputError
 from hookline.feed import Loader
 from hookline.feed.state import State as LoaderState
@@ -62,6 +63,10 @@ class Pair(NamedTuple):
 
     inputs: Tensor
     targets: Tensor
+
+    def normalised(self, how: Normalise | None) -> "Pair":
+        """Only an SAE normalises, so then the targets are the inputs."""
+        return self if how is None else Pair(*[normalised(self.inputs, how)] * 2)
 
     def components(self) -> list["Pair"]:
         """A pair of matrices for each independent coder."""

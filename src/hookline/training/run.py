@@ -87,7 +87,8 @@ class Run:
         least = self.recipe.tuning.sample_rows
         count = min(max(self.recipe.rows // 8, least), 4 * least)
         with self._comm.agree():
-            parts = source.sample(count, self.recipe.seed).components()
+            sample = source.sample(count, self.recipe.seed)
+        parts = sample.normalised(self.recipe.config.normalise).components()
         for number, step in enumerate(self.steps):
             start(step, parts[number], None if trained is None else component_of(trained, number))
 
@@ -98,7 +99,7 @@ class Run:
         number, last = position.step, self.recipe.steps
         if number <= self.position.step:
             return
-        sums = []
+        sums, rows = [], rows.normalised(self.recipe.config.normalise)
         for step, part in zip(self.steps, rows.components(), strict=True):
             with step.kernels.taking_cores():
                 step.schedule(number)

@@ -215,6 +215,7 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
         # Earlier runs do not record their pooling, which the rows' checksum covers in any case.
         if "pool" not in old:
             new.pop("pool", None)
+        new.setdefault("normalise", None)
         return [
             f"{n} was {old.get(n)!r} and is now {new[n]!r}" for n in new if old.get(n) != new[n]
         ]

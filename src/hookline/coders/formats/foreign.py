@@ -1,12 +1,14 @@
 """What the readers and writers of other libraries' files share."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import pydantic
 import safetensors
+import torch
 from torch import Tensor
 
 from hookline.coders.coder import Coder
@@ -18,7 +20,9 @@ from hookline.errors import DamagedFileError, InputError
 Names = Mapping[str, str]
 """A library's name for a tensor -> ours. Its `W_enc` and `W_dec` are the transposes of ours."""
 
-CONFIG = "cfg.json"
+CONFIG, COMMON_CONFIG = "cfg.json", "config.json"
+LINEAR = {name: name for name in ("encoder.weight", "encoder.bias", "decoder.weight")}
+"""The names that two `nn.Linear` layers have, which are also ours."""
 _TRANSPOSED = ("W_enc", "W_dec")
 _PROVENANCE = "hookline_provenance"
 
@@ -34,14 +38,43 @@ def unsupported(path: Path, what: str, remedy: str) -> InputError:
     return InputError(f"{path} describes {what}, which Hookline cannot represent. {remedy}")
 
 
+def in_path(pattern: str, path: Path) -> re.Match[str] | None:
+    """Search the path as it was given. In the hub's cache, a link leads to a file with no name."""
+    return re.search(pattern, path.absolute().as_posix())
+
+
+def matrix_shape(tensors: Mapping[str, Tensor], name: str, path: Path) -> torch.Size:
+    if name not in tensors or tensors[name].ndim != 2:
+        raise DamagedFileError(f"{path} lacks the matrix {name}. {REMEDY}")
+    return tensors[name].shape
+
+
+def widened(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Make the weights at least float32, in place. Arithmetic in 16 bits would round them."""
+    for name, tensor in weights.items():
+        weights[name] = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return weights
+
+
+def fold_input_scale(weights: dict[str, Tensor], scale: float) -> None:
+    """Make an SAE that was trained on `scale * x` take and give x, with the same latents."""
+    widened(weights)["encoder.weight"] *= scale
+    weights["decoder.weight"] /= scale
+    weights["tied_bias"] /= scale
+
+
 def as_ours(
-    tensors: Mapping[str, Tensor], names: Names, config: SparseAutoencoderConfig, path: Path
+    tensors: Mapping[str, Tensor],
+    names: Names,
+    config: SparseAutoencoderConfig,
+    path: Path,
+    transposed: Collection[str] = _TRANSPOSED,
 ) -> dict[str, Tensor]:
     """Check a library's tensors under its own names, then give them ours."""
     ours = shapes_of(config)
-    shapes = {name: ours[names[name]][:: -1 if name in _TRANSPOSED else 1] for name in names}
+    shapes = {name: ours[names[name]][:: -1 if name in transposed else 1] for name in names}
     check_shapes(tensors, shapes, path, REMEDY)
-    return {names[name]: _turned(name, tensor) for name, tensor in tensors.items()}
+    return {names[name]: t.mT if name in transposed else t for name, t in tensors.items()}
 
 
 def as_theirs(sae: Coder, names: Names, library: str) -> dict[str, Tensor]:
@@ -51,11 +84,10 @@ def as_theirs(sae: Coder, names: Names, library: str) -> dict[str, Tensor]:
             "autoencoder with no component axis. Save it in the hookline format."
         )
     weights = sae.state_dict()
-    return {theirs: _turned(theirs, weights[ours]) for theirs, ours in names.items()}
-
-
-def _turned(name: str, tensor: Tensor) -> Tensor:
-    return tensor.mT if name in _TRANSPOSED else tensor
+    return {
+        theirs: weights[ours].mT if theirs in _TRANSPOSED else weights[ours]
+        for theirs, ours in names.items()
+    }
 
 
 def write_pair(

@@ -3,13 +3,16 @@
 import glob
 import re
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from hookline._console import first_line
 from hookline.errors import InputError
 
-_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?")
+# The hub's own references have slashes in them. Any other revision writes a slash as %2F.
+_REVISION = r"refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+"
+_NAME = re.compile(rf"(\w[\w.-]*/\w[\w.-]*)(?:@({_REVISION}))?(?:/(.*))?")
 
 
 class HubName(NamedTuple):
@@ -23,10 +26,11 @@ def parse(source: str) -> HubName | None:
     found = _NAME.fullmatch(source)
     if not found or ".." in source.split("/") or Path(source.partition("/")[0]).exists():
         return None
-    return HubName(found[1], found[2], PurePosixPath((found[3] or "").lstrip("/")))
+    revision = found[2] and unquote(found[2])
+    return HubName(found[1], revision, PurePosixPath((found[3] or "").lstrip("/")))
 
 
-def download(name: HubName, files: Iterable[PurePosixPath]) -> Path:
+def download(name: HubName, files: Iterable[PurePath]) -> Path:
     """Fetch those of `files` that exist, and give the repository's local folder."""
     import huggingface_hub
 

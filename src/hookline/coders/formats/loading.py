@@ -1,23 +1,31 @@
 """Finding an SAE's files, and telling their format from their names."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 from pathlib import Path, PurePath
+from typing import get_args
 
+from hookline._arguments import check_choice
 from hookline._console import first_few
 from hookline._files import PathLike, as_path
 from hookline.coders.coder import Coder
 from hookline.coders.formats import (
     checkpoint,
+    dictionary_learning,
     foreign,
     gemma_scope,
     hub,
+    llama_scope,
     native,
+    releases,
     saelens,
     sparsify,
     state_dict,
 )
+from hookline.coders.formats.contents import read_content
 from hookline.coders.formats.weights import REMEDY
+from hookline.coders.normalising import Normalise
 from hookline.errors import DamagedFileError, InputError
 
 _READERS = {
@@ -26,12 +34,31 @@ _READERS = {
     saelens.WEIGHTS: saelens.read,
     sparsify.WEIGHTS: sparsify.read,
     gemma_scope.WEIGHTS: lambda folder: gemma_scope.read(folder / gemma_scope.WEIGHTS),
+    llama_scope.WEIGHTS: llama_scope.read,
 }
+"""A file that shows a folder's format -> the reader of that folder."""
 _PARTS = (*_READERS, native.WEIGHTS, foreign.CONFIG, saelens.SCALER)
+_SINGLE_FILES = (gemma_scope.WEIGHTS_2, dictionary_learning.WEIGHTS)
+"""Names that a published format uses, but that a file of any other may have too."""
 
 
-def load(source: PathLike) -> Coder:
+def load(source: PathLike, normalise: str | None = None) -> Coder:
     """Read an SAE of any known format from a folder, a file or a hub name."""
+    if normalise is None:
+        return _read(source)
+    with warnings.catch_warnings(action="ignore", category=saelens.UnknownCentringWarning):
+        return normalising(_read(source), normalise)
+
+
+def normalising(coder: Coder, how: str | None) -> Coder:
+    """Override how the coder normalises rows, unless `how` is None."""
+    if how is not None:
+        check_choice("normalise", how, ["none", *get_args(Normalise)])
+        coder.config = coder.config.model_copy(update={"normalise": None if how == "none" else how})
+    return coder
+
+
+def _read(source: PathLike) -> Coder:
     path = as_path(source)
     if not path.exists():
         name = hub.parse(source) if isinstance(source, str) else None
@@ -40,22 +67,39 @@ def load(source: PathLike) -> Coder:
         path = _fetch(name)
     if path.is_dir():
         return _read_folder(path)
-    if path.name in _PARTS:
-        return _read_folder(path.parent)
+    if (folder := _folder_of(path)) != path:
+        return _read_folder(Path(folder))
     if path.suffix == ".npz":
         return gemma_scope.read(path)
     if path.suffix in state_dict.SUFFIXES:
-        return state_dict.read(path)
+        return _read_weights(path)
     raise InputError(
         f"{path} is not an SAE's file. Give an SAE's folder, a Gemma Scope .npz file, or a state "
         f"dict ({', '.join(state_dict.SUFFIXES)})."
     )
 
 
+def _folder_of(path: PurePath, parts: Iterable[str] = _PARTS) -> PurePath:
+    """The SAE's folder if `path` is one of its `parts`, and otherwise `path`."""
+    return next((path.parents[part.count("/")] for part in parts if path.match(part)), path)
+
+
+def _read_weights(path: Path) -> Coder:
+    content = read_content(path)
+    if not state_dict.recognises(content):
+        if config := dictionary_learning.config_of(path):
+            return dictionary_learning.read(content, path, config)
+        if path.name == gemma_scope.WEIGHTS_2:
+            return gemma_scope.read_second(content, path)
+        if read := releases.reader_of(content, path):
+            return read(content, path)
+    return state_dict.parse(content, path)
+
+
 def _read_folder(folder: Path) -> Coder:
     names = sorted(entry.name for entry in folder.iterdir())
     for name, read in _READERS.items():
-        if name in names:
+        if (folder / name).exists():
             return read(folder)
     if checkpoint.RUN_RECORD in names and native.WEIGHTS not in names:
         saved = checkpoint.committed(folder / "checkpoints")
@@ -73,18 +117,21 @@ def _read_folder(folder: Path) -> Coder:
             f"{sparsify.WEIGHTS} (sparsify) is missing. {REMEDY}"
         )
     dicts = [name for name in names if name.endswith(state_dict.SUFFIXES)]
+    dicts = [name for name in dicts if name in _SINGLE_FILES] or dicts
     if len(dicts) == 1:
-        return state_dict.read(folder / dicts[0])
+        return _read_weights(folder / dicts[0])
     below = [*folder.glob("*/*"), *folder.glob("*/*/*"), *folder.glob("*/*/*/*")]
     raise _no_sae(str(folder), [*_holders(below), *(str(folder / name) for name in dicts)])
 
 
 def _fetch(name: hub.HubName) -> Path:
     inside = name.inside
-    folder = inside.parent if inside.name in _PARTS else inside
-    wanted = [inside, *(folder / part for part in _PARTS), folder.parent / sparsify.RUN]
+    folder = _folder_of(inside)
+    configs = [place / foreign.COMMON_CONFIG for place in (folder, *folder.parents[:2])]
+    parts = (*_PARTS, *_SINGLE_FILES, llama_scope.CONFIG)
+    wanted = [inside, *(folder / part for part in parts), *configs]
     path = hub.download(name, wanted) / inside
-    if not path.is_file() and not any((path / part).exists() for part in _PARTS):
+    if not path.is_file() and not any((path / part).exists() for part in parts):
         files = [PurePath(name.repository, file) for file in hub.list_files(name)]
         asked, choices = str(PurePath(name.repository, inside)), _holders(files)
         raise _no_sae(asked, [c for c in choices if c.startswith(asked)] or choices)
@@ -92,15 +139,18 @@ def _fetch(name: hub.HubName) -> Path:
 
 
 def _holders(files: Iterable[PurePath]) -> list[str]:
-    return sorted({str(file.parent) for file in files if file.name in _READERS})
+    """The folders and the single files that look like SAEs."""
+    marks = (*_READERS, *_SINGLE_FILES)
+    found = (file for file in files if any(map(file.match, (*marks, *releases.FILES))))
+    return sorted({str(_folder_of(file, marks)) for file in found})
 
 
 def _no_sae(place: str, choices: list[str]) -> InputError:
     if choices:
         return InputError(f"{place} is not one SAE. Choose from: {first_few(choices, 5, str)}.")
     return InputError(
-        f"{place} holds no SAE: it has none of {', '.join(_READERS)}. Give the folder that "
-        "`hookline train` or another library saved."
+        f"{place} holds no SAE: it has none of {', '.join((*_READERS, *_SINGLE_FILES))}. Give the "
+        "folder that `hookline train` or another library saved."
     )
 
 

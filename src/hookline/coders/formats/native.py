@@ -13,12 +13,12 @@ from hookline.coders.formats.weights import REMEDY, assemble
 from hookline.errors import DamagedFileError
 
 CONFIG = "sae.json"
-VERSION = 1
+VERSION = 2
 
 
 class _Manifest(pydantic.BaseModel, frozen=True, extra="forbid"):
     format: Literal["hookline-sae"] = "hookline-sae"
-    version: Literal[1] = 1
+    version: Literal[1, 2]
     config: SparseAutoencoderConfig
     provenance: Provenance
     weights: Seal
@@ -29,7 +29,10 @@ def write(sae: Coder, folder: Path) -> None:
 
 
 def describe(folder: Path, config: CoderConfig, provenance: Provenance, weights: Seal) -> None:
-    write_sealed(folder / CONFIG, _Manifest(config=config, provenance=provenance, weights=weights))  # type: ignore[arg-type]
+    # The lowest version that can hold it, so that older releases open whatever they understand.
+    version = 2 if config.normalise or provenance.pool else 1
+    fields = {"version": version, "config": config, "provenance": provenance, "weights": weights}
+    write_sealed(folder / CONFIG, _Manifest.model_validate(fields))
 
 
 def is_described(folder: Path) -> bool:

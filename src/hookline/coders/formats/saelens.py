@@ -14,8 +14,16 @@ from hookline.coders.formats import foreign
 from hookline.coders.formats.files import read_tensors
 from hookline.coders.formats.foreign import CONFIG, unsupported
 from hookline.coders.formats.weights import REMEDY, assemble
+from hookline.coders.normalising import Normalise
 from hookline.errors import DamagedFileError, HooklineWarning, InputError
-from hookline.models.names import hub_model, site_of_hook
+from hookline.models.names import (
+    can_be_centred,
+    hook_of_site,
+    hub_model,
+    lens_model,
+    site_of_hook,
+    site_of_module,
+)
 
 WEIGHTS = "sae_weights.safetensors"
 SCALER = "activation_scaler.json"
@@ -29,7 +37,20 @@ NAMES = {
     "jumprelu": {**_PLAIN, "threshold": "threshold"},
     "gated": {**_SHARED, **_GATES},
 }
-_USE_THERE = "Use it with SAELens."
+USE_THERE = "Use it with SAELens."
+
+_BY_ROW: dict[Any, Normalise] = {"constant_norm_rescale": "rescale", "layer_norm": "standardise"}
+# These repositories' files leave out how their rows were normalised. SAELens's registry has it.
+_CORRECTIONS: dict[str, Normalise] = {
+    "GPT2-Small-SAEs-Reformatted": "centre",
+    "GPT2-Small-Feature-Splitting-Experiment-Layer-8": "centre",
+    "gpt2-small-mlp-out-saes": "centre",
+    "Mistral-7B-Residual-Stream-SAEs": "rescale",
+}
+
+
+class UnknownCentringWarning(HooklineWarning):
+    """The files do not settle whether the SAE expects centred rows."""
 
 
 class _Metadata(pydantic.BaseModel, protected_namespaces=()):
@@ -40,6 +61,10 @@ class _Metadata(pydantic.BaseModel, protected_namespaces=()):
     hf_hook_name: str | None = None
     hook_head_index: int | None = None
     model_from_pretrained_kwargs: dict[str, Any] | None = None
+
+    @property
+    def hook(self) -> str | None:
+        return self.hook_name or self.hook_point
 
 
 class _Config(_Metadata):
@@ -67,8 +92,8 @@ def read(folder: Path) -> Coder:
     theirs = read_json(folder / CONFIG, _Config, REMEDY)
     architecture = _architecture(theirs, folder / CONFIG)
     scale = _input_scale(theirs, folder)
-    config = _config(theirs, architecture, folder / CONFIG)
     tensors = read_tensors(path, REMEDY)
+    config = _config(theirs, architecture, _normalise(theirs, folder), folder / CONFIG)
     tuning = tensors.pop("scaling_factor", tensors.pop("finetuning_scaling_factor", None))
     weights = foreign.as_ours(tensors, NAMES[architecture], config, path)
     if tuning is not None:
@@ -78,10 +103,8 @@ def read(folder: Path) -> Coder:
     if architecture == "topk" and theirs.rescale_acts_by_decoder_norm:
         _fold_decoder_norms(weights)
     if scale != 1:
-        weights["encoder.weight"] *= scale
-        weights["decoder.weight"] /= scale
-        weights["tied_bias"] /= scale
-    provenance = foreign.written_provenance(path) or _provenance(theirs.metadata or theirs, folder)
+        foreign.fold_input_scale(weights, scale)
+    provenance = foreign.written_provenance(path) or _provenance(theirs.metadata or theirs)
     return assemble(config, weights, path, provenance)
 
 
@@ -89,20 +112,22 @@ def _architecture(theirs: _Config, path: Path) -> str:
     name, function = theirs.architecture, theirs.activation_fn_str or theirs.activation_fn
     if name not in NAMES:
         checkpoint = "Save it with SAELens's save_inference_model, and load that."
-        remedy = checkpoint if name.endswith("batchtopk") else _USE_THERE
+        remedy = checkpoint if name.endswith("batchtopk") else USE_THERE
         raise unsupported(path, f"the architecture {name!r}", remedy)
     if function == "topk" and name in ("standard", "topk"):
         return "topk"
     if function not in (None, "relu"):
-        raise unsupported(path, f"a {name} SAE with the activation {function!r}", _USE_THERE)
+        raise unsupported(path, f"a {name} SAE with the activation {function!r}", USE_THERE)
     return name
 
 
-def _config(theirs: _Config, architecture: str, path: Path) -> SparseAutoencoderConfig:
+def _config(
+    theirs: _Config, architecture: str, normalise: Normalise | None, path: Path
+) -> SparseAutoencoderConfig:
     options = theirs.activation_fn_kwargs or {}
     k = options.get("k", theirs.k) if architecture == "topk" else None
     if options.get("signed"):
-        raise unsupported(path, "a signed TopK", _USE_THERE)
+        raise unsupported(path, "a signed TopK", USE_THERE)
     if architecture == "topk" and k is None:
         raise DamagedFileError(f'{path} describes a TopK SAE without its k. Add "k" to the file.')
     return foreign.make_config(
@@ -112,19 +137,45 @@ def _config(theirs: _Config, architecture: str, path: Path) -> SparseAutoencoder
         architecture="relu" if architecture == "standard" else architecture,
         k=k,
         subtract_bias=theirs.apply_b_dec_to_input,
+        normalise=normalise,
     )
 
 
-def _input_scale(theirs: _Config, folder: Path) -> float:
-    """The constant that inputs were multiplied by in training.
+def _normalise(theirs: _Config, folder: Path) -> Normalise | None:
+    """What was done to each row in training, by SAELens or by TransformerLens before it."""
+    metadata, by_row = theirs.metadata or theirs, _BY_ROW.get(theirs.normalize_activations)
+    options = metadata.model_from_pretrained_kwargs
+    if not (by_row or options or foreign.written_provenance(folder / WEIGHTS)):
+        for repository, how in _CORRECTIONS.items():
+            if foreign.in_path(rf"\b{repository}/", folder / WEIGHTS):
+                return how
+    possible = can_be_centred(metadata.hook, hub_model(metadata.model_name))
+    asked = bool(options and options.get("center_writing_weights"))
+    if by_row == "standardise" or possible is False:
+        return by_row
+    if asked and by_row:
+        raise unsupported(folder / CONFIG, "rows that were centred and then rescaled", USE_THERE)
+    if asked and possible:
+        return "centre"
+    if asked or (possible and options is None and theirs.metadata is None):
+        warnings.warn(
+            f"{folder} may have been trained on centred rows, which TransformerLens's "
+            "center_writing_weights gives in a model with LayerNorm. Its files do not settle that. "
+            'Load it with normalise="centre" or "none" (hookline convert --normalise), and keep '
+            "the one whose FVU is lower.",
+            UnknownCentringWarning,
+            stacklevel=2,
+        )
+    return by_row
 
-    A constant can be folded into the weights. A scale for each row cannot, and is refused.
-    """
+
+def _input_scale(theirs: _Config, folder: Path) -> float:
+    """The constant that inputs were multiplied by in training."""
     how = theirs.normalize_activations
-    if how in (None, False, "none"):
+    if how in (None, False, "none", *_BY_ROW):
         return 1
     if how not in (True, "expected_average_only_in"):
-        raise unsupported(folder / CONFIG, f"normalize_activations={how!r}", _USE_THERE)
+        raise unsupported(folder / CONFIG, f"normalize_activations={how!r}", USE_THERE)
     if (folder / SCALER).exists() and (
         scale := read_json(folder / SCALER, _Scaler, REMEDY).scaling_factor
     ):
@@ -143,20 +194,10 @@ def _fold_decoder_norms(weights: dict[str, Tensor]) -> None:
     weights["decoder.weight"] /= norms.masked_fill(norms == 0, 1)
 
 
-def _provenance(metadata: _Metadata, folder: Path) -> Provenance:
-    if (metadata.model_from_pretrained_kwargs or {}).get("center_writing_weights"):
-        warnings.warn(
-            f"{folder} was trained with TransformerLens's center_writing_weights. Subtract each "
-            "row's own mean from a Hugging Face model's activations before encoding them.",
-            HooklineWarning,
-            stacklevel=2,
-        )
-    model = hub_model(metadata.model_name)
-    site = metadata.hf_hook_name or site_of_hook(metadata.hook_name or metadata.hook_point, model)
-    return Provenance(
-        model=model,
-        site=site.removesuffix(".output") if site and metadata.hook_head_index is None else None,
-    )
+def _provenance(metadata: _Metadata) -> Provenance:
+    model, module = hub_model(metadata.model_name), metadata.hf_hook_name
+    site = site_of_module(module, model) if module else site_of_hook(metadata.hook, model)
+    return Provenance(model=model, site=site if metadata.hook_head_index is None else None)
 
 
 def write(sae: Coder, folder: Path) -> None:
@@ -168,6 +209,13 @@ def write(sae: Coder, folder: Path) -> None:
         raise InputError(
             f"SAELens has no architecture like {architecture!r}. Save it in the hookline format."
         )
+    hook = hook_of_site(origin.site, origin.model)
+    if config.normalise == "centre" and not can_be_centred(hook, origin.model):
+        raise InputError(
+            "This SAE centres each row, which SAELens's files can say only of the residual stream "
+            "of GPT-2 or Pythia, and of what is added to it. Save it in the hookline format."
+        )
+    by_row = next((name for name, how in _BY_ROW.items() if how == config.normalise), "none")
     theirs = {
         "d_in": config.n_input_features,
         "d_sae": config.n_learned_features,
@@ -176,14 +224,18 @@ def write(sae: Coder, folder: Path) -> None:
         "architecture": architecture,
         **({"k": config.k} if architecture == "topk" else {}),
         "apply_b_dec_to_input": config.subtract_bias,
-        "normalize_activations": "none",
+        "normalize_activations": by_row,
+        "reshape_activations": "hook_z" if hook and hook.endswith("hook_z") else "none",
         "metadata": {
             "sae_lens_version": "6.0.0",
             "sae_lens_training_version": None,
-            "model_name": origin.model,
-            # With this class SAELens hooks Hugging Face's modules by their paths, as we do.
-            "model_class_name": "AutoModelForCausalLM",
-            "hook_name": origin.site,
+            "model_name": lens_model(origin.model) if hook else origin.model,
+            # With the second class SAELens hooks Hugging Face's modules by their paths, as we do.
+            "model_class_name": "TransformerBridge" if hook else "AutoModelForCausalLM",
+            "model_from_pretrained_kwargs": (
+                {"center_writing_weights": True} if config.normalise == "centre" else {}
+            ),
+            "hook_name": hook or origin.site,
             "hf_hook_name": origin.site,
         },
     }

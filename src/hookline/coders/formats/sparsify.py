@@ -1,5 +1,6 @@
 """Reading and writing sparsify's files. They hold TopK autoencoders only."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,14 +11,12 @@ from hookline.coders.coder import Coder
 from hookline.coders.config import Provenance
 from hookline.coders.formats import foreign
 from hookline.coders.formats.files import read_tensors
-from hookline.coders.formats.foreign import CONFIG
+from hookline.coders.formats.foreign import COMMON_CONFIG, CONFIG
 from hookline.coders.formats.weights import REMEDY, assemble
 from hookline.errors import DamagedFileError, InputError
 from hookline.models.names import hub_model, site_of_hookpoint
 
 WEIGHTS = "sae.safetensors"
-RUN = "config.json"
-"""The training run's config, one folder up."""
 
 _NAMES = {
     "encoder.weight": "encoder.weight",
@@ -45,9 +44,12 @@ class _Run(pydantic.BaseModel):
 
 def read(folder: Path) -> Coder:
     path, theirs = folder / WEIGHTS, read_json(folder / CONFIG, _Config, REMEDY)
-    run = _Run()
+    run, hookpoint = _Run(), folder.absolute()
+    # A run of several seeds has a folder for each, inside the hookpoint's.
+    if re.fullmatch(r"seed\d+", hookpoint.name):
+        hookpoint = hookpoint.parent
     with suppress(DamagedFileError):  # The run's config may be absent, or another program's.
-        run = read_json(folder.absolute().parent / RUN, _Run, REMEDY)
+        run = read_json(hookpoint.parent / COMMON_CONFIG, _Run, REMEDY)
     refused = {
         "a transcoder (transcode)": theirs.transcode or run.transcode,
         "a skip connection (skip_connection)": theirs.skip_connection,
@@ -62,7 +64,7 @@ def read(folder: Path) -> Coder:
     )
     weights = foreign.as_ours(read_tensors(path, REMEDY), _NAMES, config, path)
     model = hub_model(run.model)
-    guessed = Provenance(model=model, site=site_of_hookpoint(folder.absolute().name, model))
+    guessed = Provenance(model=model, site=site_of_hookpoint(hookpoint.name, model))
     return assemble(config, weights, path, foreign.written_provenance(path) or guessed)
 
 
@@ -72,6 +74,11 @@ def write(sae: Coder, folder: Path) -> None:
         raise InputError(
             f"sparsify's files hold only topk SAEs, and this one is {config.architecture}. "
             "Save it in the saelens or hookline format."
+        )
+    if config.normalise:
+        raise InputError(
+            f"This SAE normalises each row ({config.normalise}), and sparsify's files cannot say "
+            "so. Save it in the saelens or hookline format."
         )
     tensors = foreign.as_theirs(sae, _NAMES, "sparsify")
     if not config.subtract_bias:
