@@ -169,3 +169,11 @@ def test_saelens_gets_transformer_lens_names(tmp_path, model, site, name, hook):
     assert theirs.hook_z_reshaping_mode == hook.endswith("hook_z")
     theirs.save_model(tmp_path / "again")
     assert_same(SparseAutoencoder.load(tmp_path / "again"), sae)
+
+
+def test_fine_tuning_with_a_config_keeps_the_normalisation():
+    sae, config = make(normalise="standardise"), make(k=2).config
+    tuned = hl.train_sae(X, config=config, start_from=sae, rows=64)
+    assert (tuned.config.k, tuned.config.normalise) == (2, "standardise")
+    with pytest.raises(InputError, match="cannot make 'centre'"):
+        hl.train_sae(X, config=make(normalise="centre").config, start_from=sae)

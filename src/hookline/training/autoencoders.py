@@ -146,6 +146,9 @@ def _config(
         return config or suited_config(source, architecture or "topk", latents, k)
     own = config_to_fine_tune(start_from, source, k)
     asked = {"architecture": architecture, "n_learned_features": latents}
+    if config is not None and config.normalise is None:
+        # The weights only make sense on rows that are normalised as before.
+        config = config.model_copy(update={"normalise": own.normalise})
     if config is not None and config != start_from.config:
         asked = config.model_dump(exclude={"k", "prefixes", "l1_coefficient"})
     for name, value in asked.items():
