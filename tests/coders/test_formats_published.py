@@ -283,3 +283,11 @@ def test_a_seed_of_a_sparsify_run_at_a_revision_with_slashes(hub, written, revis
     sae = SparseAutoencoder.load(f"a/b@{written}/layers.3/seed0")
     assert sae.provenance == Provenance(model="EleutherAI/pythia-70m", site="gpt_neox.layers.3")
     assert Path("cache/models--a--b/snapshots", revision, "layers.3").is_dir()
+
+
+def test_the_folder_that_a_relative_path_leaves_says_nothing(tmp_path, monkeypatch):
+    for k in (3, 5):
+        path = tmp_path / f"SAE-Res-Qwen3-8B-Base-W64K-L0_{k}/layer7.sae.pt"
+        put(path, drawn(ROWS, W_enc=(L, D), W_dec=(D, L)))
+    monkeypatch.chdir(path.parent)
+    assert SparseAutoencoder.load("../SAE-Res-Qwen3-8B-Base-W64K-L0_3").config.k == 3

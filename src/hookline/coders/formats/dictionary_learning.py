@@ -126,7 +126,8 @@ def _provenance(theirs: _Config, path: Path) -> Provenance:
     trainer = theirs.trainer
     model = hub_model(trainer.lm_name)
     # The library hooks any module, and records only a name of the user's choosing.
-    name = trainer.submodule_name or str(path.absolute())
-    is_block = "resid_post" in name and theirs.buffer.io == "out"
+    name = trainer.submodule_name
+    is_residual = "resid_post" in name if name else foreign.in_path("resid_post", path)
+    is_block = is_residual and theirs.buffer.io == "out"
     hook = f"blocks.{trainer.layer}.hook_resid_post" if is_block else None
     return Provenance(model=model, site=site_of_hook(hook, model))

@@ -1,6 +1,7 @@
 """What the readers and writers of other libraries' files share."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -39,8 +40,11 @@ def unsupported(path: Path, what: str, remedy: str) -> InputError:
 
 
 def in_path(pattern: str, path: Path) -> re.Match[str] | None:
-    """Search the path as it was given. In the hub's cache, a link leads to a file with no name."""
-    return re.search(pattern, path.absolute().as_posix())
+    """Search the absolute path, less any folder that `..` leaves.
+
+    Links are not followed, because in the hub's cache a link leads to a file with no name.
+    """
+    return re.search(pattern, Path(os.path.normpath(path.absolute())).as_posix())
 
 
 def matrix_shape(tensors: Mapping[str, Tensor], name: str, path: Path) -> torch.Size:
