@@ -113,7 +113,8 @@ def test_reads_topk_from_before_saelens_6(tmp_path):
     old = {"activation_fn_str": "topk", "activation_fn_kwargs": {"k": 2}}
     old |= {"model_from_pretrained_kwargs": {}}
     edit(tmp_path, "metadata", **old, model_name="gpt2-small", hook_point="blocks.8.hook_resid_pre")
-    theirs, ours = sae_lens.SAE.load_from_disk(tmp_path), SparseAutoencoder.load(tmp_path)
+    theirs = sae_lens.SAE.load_from_disk(tmp_path)
+    ours = SparseAutoencoder.load(tmp_path, normalise="none")
     assert (ours.config.architecture, ours.config.k) == ("topk", 2)
     assert_computes(ours, theirs.encode(X), theirs(X))
     assert ours.provenance == Provenance(model="openai-community/gpt2", site="transformer.h.7")
@@ -125,7 +126,7 @@ def test_reads_topk_from_before_saelens_6(tmp_path):
     tensors = safetensors.torch.load(path.read_bytes())
     path.unlink()
     safetensors.torch.save_file({**tensors, "scaling_factor": scale}, path)
-    tuned = SparseAutoencoder.load(tmp_path)
+    tuned = SparseAutoencoder.load(tmp_path, normalise="none")
     assert_computes(tuned, theirs.encode(X), theirs.decode(theirs.encode(X) * scale))
 
 

@@ -177,3 +177,18 @@ def test_fine_tuning_with_a_config_keeps_the_normalisation():
     assert (tuned.config.k, tuned.config.normalise) == (2, "standardise")
     with pytest.raises(InputError, match="cannot make 'centre'"):
         hl.train_sae(X, config=make(normalise="centre").config, start_from=sae)
+
+
+@pytest.mark.parametrize("options", [{}, {"n_devices": 2}])
+def test_other_options_of_the_model_do_not_settle_normalisation(tmp_path, options):
+    for name, model, expected in [
+        ("gpt2-small-mlp-out-saes", "gpt2-small", "centre"),
+        ("Mistral-7B-Residual-Stream-SAEs", "mistral-7b", "rescale"),
+    ]:
+        old_file(tmp_path / name, model, model_from_pretrained_kwargs=options)
+        assert SparseAutoencoder.load(tmp_path / name).config.normalise == expected
+    old_file(tmp_path / "copy", model_from_pretrained_kwargs=options)
+    with pytest.warns(HooklineWarning, match="centred rows"):
+        SparseAutoencoder.load(tmp_path / "copy")
+    edit(tmp_path / "copy", model_from_pretrained_kwargs={"center_writing_weights": False})
+    assert SparseAutoencoder.load(tmp_path / "copy").config.normalise is None

@@ -144,20 +144,20 @@ def _config(
 def _normalise(theirs: _Config, folder: Path) -> Normalise | None:
     """What was done to each row in training, by SAELens or by TransformerLens before it."""
     metadata, by_row = theirs.metadata or theirs, _BY_ROW.get(theirs.normalize_activations)
-    options = metadata.model_from_pretrained_kwargs
-    if not (by_row or options or foreign.written_provenance(folder / WEIGHTS)):
+    asked = (metadata.model_from_pretrained_kwargs or {}).get("center_writing_weights")
+    if not (by_row or foreign.written_provenance(folder / WEIGHTS)):
         for repository, how in _CORRECTIONS.items():
-            if foreign.in_path(rf"\b{repository}/", folder / WEIGHTS):
+            is_settled = how == "centre" and asked is not None
+            if not is_settled and foreign.in_path(rf"\b{repository}/", folder / WEIGHTS):
                 return how
     possible = can_be_centred(metadata.hook, hub_model(metadata.model_name))
-    asked = bool(options and options.get("center_writing_weights"))
     if by_row == "standardise" or possible is False:
         return by_row
     if asked and by_row:
         raise unsupported(folder / CONFIG, "rows that were centred and then rescaled", USE_THERE)
     if asked and possible:
         return "centre"
-    if asked or (possible and options is None and theirs.metadata is None):
+    if asked or (possible and asked is None and theirs.metadata is None):
         warnings.warn(
             f"{folder} may have been trained on centred rows, which TransformerLens's "
             "center_writing_weights gives in a model with LayerNorm. Its files do not settle that. "
