@@ -16,6 +16,7 @@ import transformers
 from sae_lens.loading import pretrained_sae_loaders as loaders
 
 from hookline.coders import Provenance, SparseAutoencoder
+from hookline.coders.coder import BIAS_REPEATS
 from hookline.errors import DamagedFileError, InputError
 from hookline.hooks import expand_sites
 from tests.coders.test_formats import assert_same, make
@@ -291,3 +292,12 @@ def test_the_folder_that_a_relative_path_leaves_says_nothing(tmp_path, monkeypat
         put(path, drawn(ROWS, W_enc=(L, D), W_dec=(D, L)))
     monkeypatch.chdir(path.parent)
     assert SparseAutoencoder.load("../SAE-Res-Qwen3-8B-Base-W64K-L0_3").config.k == 3
+
+
+def test_a_state_dict_loads_under_llama_scopes_name(tmp_path):
+    sae, path = make("relu"), tmp_path / "checkpoints/final.safetensors"
+    put(path, sae.state_dict() | {name: sae.tied_bias.detach().clone() for name in BIAS_REPEATS})
+    torch.testing.assert_close(SparseAutoencoder.load(path).state_dict(), sae.state_dict())
+    other = make()
+    other.save(tmp_path / "best.pt")
+    assert_same(SparseAutoencoder.load(tmp_path), other)

@@ -8,7 +8,7 @@ from hookline._sealed import read_json
 from hookline.coders.coder import Coder
 from hookline.coders.config import Provenance
 from hookline.coders.formats import foreign
-from hookline.coders.formats.files import read_tensors
+from hookline.coders.formats.contents import Content, tensors_in
 from hookline.coders.formats.weights import REMEDY, assemble
 from hookline.models.names import site_of_hook
 
@@ -34,8 +34,9 @@ class _Config(pydantic.BaseModel):
     sparsity_include_decoder_norm: bool = True
 
 
-def read(folder: Path) -> Coder:
-    path, theirs = folder / WEIGHTS, read_json(folder / CONFIG, _Config, REMEDY)
+def read(content: Content, path: Path) -> Coder:
+    folder = path.absolute().parents[1]
+    theirs = read_json(folder / CONFIG, _Config, REMEDY)
     remedy = "Use it with Language-Model-SAEs."
     if theirs.hook_point_out not in (None, theirs.hook_point_in):
         raise foreign.unsupported(folder / CONFIG, "a transcoder", remedy)
@@ -46,7 +47,7 @@ def read(folder: Path) -> Coder:
         folder / CONFIG, theirs.d_model, theirs.d_sae, architecture="jumprelu", subtract_bias=False
     )
     names = foreign.LINEAR | {"decoder.bias": "tied_bias"}
-    weights = foreign.as_ours(read_tensors(path, REMEDY), names, config, path)
+    weights = foreign.as_ours(tensors_in(content), names, config, path)
     scale = theirs.d_model**0.5 / theirs.dataset_average_activation_norm.read
     # One threshold applies to each latent's value times the length of its direction.
     lengths = foreign.widened(weights)["decoder.weight"].norm(dim=0)

@@ -34,11 +34,10 @@ _READERS = {
     saelens.WEIGHTS: saelens.read,
     sparsify.WEIGHTS: sparsify.read,
     gemma_scope.WEIGHTS: lambda folder: gemma_scope.read(folder / gemma_scope.WEIGHTS),
-    llama_scope.WEIGHTS: llama_scope.read,
 }
 """A file that shows a folder's format -> the reader of that folder."""
 _PARTS = (*_READERS, native.WEIGHTS, foreign.CONFIG, saelens.SCALER)
-_SINGLE_FILES = (gemma_scope.WEIGHTS_2, dictionary_learning.WEIGHTS)
+_SINGLE_FILES = (gemma_scope.WEIGHTS_2, dictionary_learning.WEIGHTS, llama_scope.WEIGHTS)
 """Names that a published format uses, but that a file of any other may have too."""
 
 
@@ -67,8 +66,8 @@ def _read(source: PathLike) -> Coder:
         path = _fetch(name)
     if path.is_dir():
         return _read_folder(path)
-    if (folder := _folder_of(path)) != path:
-        return _read_folder(Path(folder))
+    if path.name in _PARTS:
+        return _read_folder(path.parent)
     if path.suffix == ".npz":
         return gemma_scope.read(path)
     if path.suffix in state_dict.SUFFIXES:
@@ -79,7 +78,7 @@ def _read(source: PathLike) -> Coder:
     )
 
 
-def _folder_of(path: PurePath, parts: Iterable[str] = _PARTS) -> PurePath:
+def _folder_of(path: PurePath, parts: Iterable[str]) -> PurePath:
     """The SAE's folder if `path` is one of its `parts`, and otherwise `path`."""
     return next((path.parents[part.count("/")] for part in parts if path.match(part)), path)
 
@@ -91,6 +90,8 @@ def _read_weights(path: Path) -> Coder:
             return dictionary_learning.read(content, path, config)
         if path.name == gemma_scope.WEIGHTS_2:
             return gemma_scope.read_second(content, path)
+        if path.absolute().match(llama_scope.WEIGHTS):
+            return llama_scope.read(content, path)
         if read := releases.reader_of(content, path):
             return read(content, path)
     return state_dict.parse(content, path)
@@ -99,7 +100,7 @@ def _read_weights(path: Path) -> Coder:
 def _read_folder(folder: Path) -> Coder:
     names = sorted(entry.name for entry in folder.iterdir())
     for name, read in _READERS.items():
-        if (folder / name).exists():
+        if name in names:
             return read(folder)
     if checkpoint.RUN_RECORD in names and native.WEIGHTS not in names:
         saved = checkpoint.committed(folder / "checkpoints")
@@ -117,6 +118,8 @@ def _read_folder(folder: Path) -> Coder:
             f"{sparsify.WEIGHTS} (sparsify) is missing. {REMEDY}"
         )
     dicts = [name for name in names if name.endswith(state_dict.SUFFIXES)]
+    if (folder / llama_scope.WEIGHTS).exists() and (llama_scope.CONFIG in names or not dicts):
+        return _read_weights(folder / llama_scope.WEIGHTS)
     dicts = [name for name in dicts if name in _SINGLE_FILES] or dicts
     if len(dicts) == 1:
         return _read_weights(folder / dicts[0])
@@ -126,7 +129,7 @@ def _read_folder(folder: Path) -> Coder:
 
 def _fetch(name: hub.HubName) -> Path:
     inside = name.inside
-    folder = _folder_of(inside)
+    folder = _folder_of(inside, (*_PARTS, llama_scope.WEIGHTS))
     configs = [place / foreign.COMMON_CONFIG for place in (folder, *folder.parents[:2])]
     parts = (*_PARTS, *_SINGLE_FILES, llama_scope.CONFIG)
     wanted = [inside, *(folder / part for part in parts), *configs]
