@@ -205,7 +205,10 @@ def test_openai(tmp_path, activation):
     }
     path = tmp_path / "gpt2-small/resid_delta_mlp_v5_32k/autoencoders/6.pt"
     put(path, content)
-    check(path, theirs, "openai-community/gpt2", "transformer.h.6.mlp")
+    ours = check(path, theirs, "openai-community/gpt2", "transformer.h.6.mlp")
+    assert_same(SparseAutoencoder.load(file_path=path), ours)
+    with path.open("rb") as file:
+        assert_same(SparseAutoencoder.load(file), ours)
     put(path, content | {"activation_state_dict": {"k": 3, "postact_fn": "Identity"}})
     with pytest.raises(InputError, match="followed by 'Identity'"):
         SparseAutoencoder.load(path)
@@ -273,6 +276,8 @@ def test_our_own_file_loads_under_a_name_that_others_use(tmp_path):
     for name in ("config.json", "hyperparams.json"):
         put(tmp_path / name, {"note": "another program's"})
     assert_same(SparseAutoencoder.load(tmp_path), sae)
+    sae.save(file_path=tmp_path / "params.npz")
+    assert_same(SparseAutoencoder.load(file_path=tmp_path / "params.npz"), sae)
 
 
 @pytest.mark.parametrize(

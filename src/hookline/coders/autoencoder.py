@@ -52,12 +52,7 @@ class SparseAutoencoder(Coder):
         "centre", "rescale" or "standardise".
         """
         given = _one_of(source=source, file_path=file_path)
-        if hasattr(given, "read"):
-            coder = formats.normalising(state_dict.read(given), normalise)
-        elif file_path is not None and as_path(given).is_file():
-            coder = formats.normalising(state_dict.read(as_path(given)), normalise)
-        else:
-            coder = formats.load(given, normalise)
+        coder = formats.load(given, normalise, one_file=file_path is not None)
         if component_idx is None:
             return cls._of(coder)
         number, count = (

@@ -4,11 +4,11 @@ from hookline._files import PathLike, as_path
 from hookline.coders.coder import Coder
 from hookline.coders.formats import native, saelens, sparsify
 from hookline.coders.formats.files import saving
-from hookline.coders.formats.loading import load, normalising
+from hookline.coders.formats.loading import load
 from hookline.coders.formats.weights import check_finite
 from hookline.errors import InputError
 
-__all__ = ["load", "normalising", "save"]
+__all__ = ["load", "save"]
 
 _WRITERS = {"hookline": native, "saelens": saelens, "sparsify": sparsify}
 

@@ -4,7 +4,7 @@ import difflib
 import warnings
 from collections.abc import Iterable
 from pathlib import Path, PurePath
-from typing import get_args
+from typing import BinaryIO, cast, get_args
 
 from hookline._arguments import check_choice
 from hookline._console import first_few
@@ -23,7 +23,7 @@ from hookline.coders.formats import (
     sparsify,
     state_dict,
 )
-from hookline.coders.formats.contents import read_content
+from hookline.coders.formats.contents import path_of, read_content
 from hookline.coders.formats.weights import REMEDY
 from hookline.coders.normalising import Normalise
 from hookline.errors import DamagedFileError, InputError
@@ -41,24 +41,29 @@ _SINGLE_FILES = (gemma_scope.WEIGHTS_2, dictionary_learning.WEIGHTS, llama_scope
 """Names that a published format uses, but that a file of any other may have too."""
 
 
-def load(source: PathLike, normalise: str | None = None) -> Coder:
-    """Read an SAE of any known format from a folder, a file or a hub name."""
+def load(
+    source: PathLike | BinaryIO, normalise: str | None = None, *, one_file: bool = False
+) -> Coder:
+    """Read an SAE of any known format from a folder, a file, an open file or a hub name.
+
+    With `one_file`, a file holds the whole SAE, even if it is named as part of a folder's.
+    """
     if normalise is None:
-        return _read(source)
+        return _read(source, one_file)
+    check_choice("normalise", normalise, ["none", *get_args(Normalise)])
     with warnings.catch_warnings(action="ignore", category=saelens.UnknownCentringWarning):
-        return normalising(_read(source), normalise)
-
-
-def normalising(coder: Coder, how: str | None) -> Coder:
-    """Override how the coder normalises rows, unless `how` is None."""
-    if how is not None:
-        check_choice("normalise", how, ["none", *get_args(Normalise)])
-        coder.config = coder.config.model_copy(update={"normalise": None if how == "none" else how})
+        coder = _read(source, one_file)
+    how = None if normalise == "none" else normalise
+    coder.config = coder.config.model_copy(update={"normalise": how})
     return coder
 
 
-def _read(source: PathLike) -> Coder:
+def _read(source: PathLike | BinaryIO, one_file: bool) -> Coder:
+    if hasattr(source, "read"):
+        return _read_weights(cast(BinaryIO, source))
     path = as_path(source)
+    if one_file and path.is_file():
+        return _read_weights(path)
     if not path.exists():
         name = hub.parse(source) if isinstance(source, str) else None
         if name is None:
@@ -83,8 +88,8 @@ def _folder_of(path: PurePath, parts: Iterable[str]) -> PurePath:
     return next((path.parents[part.count("/")] for part in parts if path.match(part)), path)
 
 
-def _read_weights(path: Path) -> Coder:
-    content = read_content(path)
+def _read_weights(source: Path | BinaryIO) -> Coder:
+    content, path = read_content(source), path_of(source)
     if not state_dict.recognises(content):
         if config := dictionary_learning.config_of(path):
             return dictionary_learning.read(content, path, config)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import pydantic
 import torch
@@ -14,7 +14,7 @@ from hookline._tensors import load_pickled, pickles_are_safe
 from hookline.coders.coder import BIAS_REPEATS, Coder, without_repeats
 from hookline.coders.config import Provenance, SparseAutoencoderConfig
 from hookline.coders.formats import foreign
-from hookline.coders.formats.contents import Content, path_of, read_content, tensors_in
+from hookline.coders.formats.contents import Content, read_content, tensors_in
 from hookline.coders.formats.weights import REMEDY, assemble, check_finite
 from hookline.errors import DamagedFileError, HooklineError, InputError
 from hookline.store.trees import digest
@@ -71,10 +71,6 @@ def _is_state(path: Path) -> bool:
 def _has_config(content: Content) -> bool:
     config = content.get("config")
     return isinstance(config, Mapping) and "n_learned_features" in config
-
-
-def read(source: Path | BinaryIO) -> Coder:
-    return parse(read_content(source), path_of(source))
 
 
 def recognises(content: Content) -> bool:
