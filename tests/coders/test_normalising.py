@@ -192,3 +192,9 @@ def test_other_options_of_the_model_do_not_settle_normalisation(tmp_path, option
         SparseAutoencoder.load(tmp_path / "copy")
     edit(tmp_path / "copy", model_from_pretrained_kwargs={"center_writing_weights": False})
     assert SparseAutoencoder.load(tmp_path / "copy").config.normalise is None
+
+
+@pytest.mark.parametrize("how", [None, *WAYS])
+def test_evaluating_names_an_overflow_of_float16(how):
+    with pytest.raises(InputError, match="overflow this SAE's float16"):
+        hl.evaluate(make(normalise=how).half(), X * 1e5)

@@ -76,6 +76,11 @@ def measure_reconstruction(
     error, typical_error = errors.tolist()
     if not np.isfinite(norms).all():
         raise InputError("The rows to evaluate on hold NaN or infinity. Leave those rows out.")
+    if not np.isfinite(error) and sae.tied_bias.dtype == torch.float16:
+        raise InputError(
+            "These rows, or their latents, overflow this SAE's float16. Evaluate sae.float(), or "
+            "a copy from `hookline convert --dtype fp32`."
+        )
     if not variance > 0:
         raise InputError(
             f"The {len(indices):,} row(s) to evaluate on do not vary, so FVU "
