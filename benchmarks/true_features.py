@@ -11,11 +11,13 @@ and features, matched one to one. F1 says how well a latent's firing tells its f
 over all latents, dead ones too.
 
 Hookline has its default settings. "From the truth" fine-tunes the 1,024 commonest features
-themselves with `start_from=`. SAELens's own trainer has batches of 1,024, as Hookline does, and the
-best of three learning rates on the main case (0.001, 0.003 and 0.01), decaying over the last fifth.
-Its auxiliary loss takes latents that were idle for 100 steps. Its JumpReLU has the quadratic
-penalty around an L0 of 3, with the best of four settings on shorter runs. Its runs are kept in
-`.bench/`.
+themselves with `start_from=`. That is the limit for MCC, but not for F1, where training from
+scratch is often higher.
+
+SAELens's own trainer has batches of 1,024, as Hookline does, and the best of three learning rates
+on the main case (0.001, 0.003 and 0.01), decaying over the last fifth. Its auxiliary loss takes
+latents that were idle for 100 steps. Its JumpReLU has the quadratic penalty around an L0 of 3, with
+the best of four settings on shorter runs. Its runs are kept in `.bench/`.
 
 The main case's median is over seeds 0 to 2, and all else has seed 0. A seed sets the features, the
 rows and the start. Hookline's recipe was tuned on features of seed 100 (the main, narrow,
