@@ -4,7 +4,8 @@ Wall time of fresh processes, with the model downloaded already. `hookline run` 
 defaults and an empty kernel cache, as after installation. Its parts are timed from inside: the
 model's passes, Numba's compiler, and what is left of each stage without those. The rest is starting
 Python, importing and loading the model. The last release, commit 7f6621e, runs the same command
-straight afterwards, from an empty kernel cache too.
+straight afterwards, from an empty kernel cache too. The ratio to it depends on the processor: it is
+1.02 on Intel's Emerald Rapids, and 1.25 on a Skylake whose timings are noisy.
 """
 
 import io
