@@ -22,9 +22,12 @@ CHOSEN = {
 
 
 @pytest.mark.parametrize("ranks", CHOSEN)
-def test_on_several_ranks(ranks):
+def test_on_several_ranks(ranks, tmp_path):
     options = ["-x", "-q", "-p", "no:cacheprovider", "--capture=no", "-k", CHOSEN[ranks]]
     settings = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "HOOKLINE_TIMEOUT": "120"}
+    # On leaving, pytest deletes its older temporary folders. Ranks would race each other for those.
+    options += ["-o", f"tmp_path_retention_count={ranks}"]
+    settings["PYTEST_DEBUG_TEMPROOT"] = str(tmp_path)
     job = torchrun(ranks, "-m", "pytest", *options, *FILES, env=settings, cwd=ROOT)
     assert job.returncode == 0, job.stdout + job.stderr
     assert job.stdout.count(" passed") == ranks
