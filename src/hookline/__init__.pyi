@@ -1,8 +1,14 @@
 from .analysis import Evaluation as Evaluation
 from .analysis import evaluate as evaluate
 from .analysis import steer as steer
+from .coders import Crosscoder as Crosscoder
+from .coders import CrosscoderConfig as CrosscoderConfig
 from .coders import SparseAutoencoder as SparseAutoencoder
 from .coders import SparseAutoencoderConfig as SparseAutoencoderConfig
+from .coders import Transcoder as Transcoder
+from .coders import TranscoderConfig as TranscoderConfig
+from .coders import Transcoders as Transcoders
+from .coders import load_coder as load_coder
 from .collection import collect as collect
 from .collection import collect_from as collect_from
 from .diagnosis import doctor as doctor

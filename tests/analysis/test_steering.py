@@ -163,7 +163,7 @@ def test_mistakes_are_named_and_leave_no_hooks(model, sae):
         ((sae,), {"ablate": [torch.ones(5)]}, "5 numbers"),
         ((sae, "transformer.h.*"), {}, "matches 4 sites"),
         ((), {}, "which site"),
-        ((torch.nn.Linear(2, 2),), {}, "Expected an SAE, but got a Linear"),
+        ((torch.nn.Linear(2, 2),), {}, "Expected an SAE or another coder, but got a Linear"),
         ((None, SITE), {"ablate": [1]}, "needs an SAE"),
         ((None, SITE), {"error_term": False}, "Only an SAE"),
         ((SparseAutoencoder(SparseAutoencoderConfig(8, 8)), SITE), {}, "8 wide"),

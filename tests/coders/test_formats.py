@@ -172,7 +172,7 @@ def test_any_damage_names_the_file(tmp_path, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda f: f.update(version=3), "version 3.*Upgrade"),
+        (lambda f: f.update(version=4), "version 4.*Upgrade"),
         (lambda f: f.update(format="hookline-probe"), r"sae\.json is inconsistent"),
         (lambda f: f["config"].update(n_learned_features=10**13), "has shape"),
         (lambda f: f["config"].update(architecture="jumprelu"), "lacks threshold"),

@@ -2,13 +2,27 @@
 
 from hookline.coders.autoencoder import SparseAutoencoder
 from hookline.coders.coder import Coder, ForwardPassResult
-from hookline.coders.config import CoderConfig, Provenance, SparseAutoencoderConfig
+from hookline.coders.config import (
+    CoderConfig,
+    CrosscoderConfig,
+    Provenance,
+    SparseAutoencoderConfig,
+    TranscoderConfig,
+)
+from hookline.coders.kinds import AnyCoder, Crosscoder, Transcoder, Transcoders, load_coder
 
 __all__ = [
+    "AnyCoder",
     "Coder",
     "CoderConfig",
+    "Crosscoder",
+    "CrosscoderConfig",
     "ForwardPassResult",
     "Provenance",
     "SparseAutoencoder",
     "SparseAutoencoderConfig",
+    "Transcoder",
+    "TranscoderConfig",
+    "Transcoders",
+    "load_coder",
 ]

@@ -1,8 +1,10 @@
-"""Getting an SAE ready for use on a store: loading it, placing it, and finding its column."""
+"""Getting a coder ready for use: loading it, placing it, and checking where it is used."""
 
 import copy
 import os
 import warnings
+from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -10,34 +12,47 @@ from torch import nn
 from hookline._files import PathLike
 from hookline._tensors import as_tensor
 from hookline.coders.autoencoder import SparseAutoencoder
+from hookline.coders.coder import Coder
 from hookline.coders.formats.weights import not_finite
+from hookline.coders.kinds import AnyCoder, Transcoders, blocks_of, load_coder, of_its_kind
 from hookline.errors import HooklineWarning, InputError
 from hookline.parallel import unwrap
 from hookline.store import Column, Store
 
+_Place = tuple[str | None, str | None]
+"""A model and a site, as far as they are known."""
+_Held = TypeVar("_Held", bound=nn.Module)
+
+
+def as_coder(given: nn.Module | PathLike | Sequence[Coder]) -> AnyCoder:
+    """The coder itself, the one in a wrapper, a folder or the hub, or a list's set."""
+    if isinstance(given, str | os.PathLike):
+        return load_coder(given)
+    found = unwrap(given) if isinstance(given, nn.Module) else given
+    if not isinstance(found, Coder | Transcoders | list | tuple):
+        raise InputError(
+            f"Expected an SAE or another coder, but got a {type(found).__name__}. Give Hookline's "
+            "SparseAutoencoder, Transcoder or Crosscoder, or a coder's folder or hub name."
+        )
+    coder = found if isinstance(found, Transcoders) else of_its_kind(found)
+    for block in blocks_of(coder):
+        if name := not_finite(block.state_dict()):
+            kind = block.config.kind
+            raise InputError(f"This {kind}'s {name} holds NaN or infinity. Train it again.")
+    return coder
+
 
 def as_sae(sae: nn.Module | PathLike) -> SparseAutoencoder:
-    """The SAE itself, the one inside a wrapper, or the one in a folder or on the hub."""
-    if isinstance(sae, str | os.PathLike):
-        return SparseAutoencoder.load(sae)
-    found = unwrap(sae) if isinstance(sae, nn.Module) else sae
-    if not isinstance(found, SparseAutoencoder):
-        raise InputError(
-            f"Expected an SAE, but got a {type(found).__name__}. Give Hookline's "
-            "SparseAutoencoder, or an SAE's folder or hub name."
-        )
-    if name := not_finite(found.state_dict()):
-        raise InputError(f"This SAE's {name} holds NaN or infinity. Train it again.")
+    if not isinstance(found := as_coder(sae), SparseAutoencoder):
+        raise InputError(f"Expected an SAE, but got a {type(found).__name__}. Give an SAE.")
     return found
 
 
-def placed(
-    sae: SparseAutoencoder, device: torch.device, dtype: torch.dtype | None = None
-) -> SparseAutoencoder:
-    """The SAE on `device`, in `dtype` or its own. The caller's stays as it is."""
-    if sae.tied_bias.device == device and dtype in (None, sae.tied_bias.dtype):
-        return sae
-    return copy.deepcopy(sae).to(device, dtype)
+def placed(coder: _Held, device: torch.device, dtype: torch.dtype | None = None) -> _Held:
+    """The coder on `device`, in `dtype` or its own. The caller's stays as it is."""
+    if all(one.device == device and dtype in (None, one.dtype) for one in coder.parameters()):
+        return coder
+    return copy.deepcopy(coder).to(device, dtype)
 
 
 def fitting_column(
@@ -78,29 +93,31 @@ def fitting_tensor(sae: SparseAutoencoder, given: object) -> torch.Tensor:
     return rows
 
 
-def check_fits(
-    sae: SparseAutoencoder, width: int, model: str | None = None, site: str | None = None
-) -> None:
+def check_fits(coder: Coder, width: int, model: str | None = None, site: str | None = None) -> None:
     """Refuse activations of another width, and warn about another model or site."""
-    if width != sae.config.n_input_features:
+    if width != coder.config.n_input_features:
         raise InputError(
-            f"This SAE takes activations {sae.config.n_input_features} wide, but these are "
-            f"{width} wide. Use it on the model and site that it was trained on."
+            f"This {coder.config.kind} takes activations {coder.config.n_input_features} wide, but "
+            f"these are {width} wide. Use it on the model and site that it was trained on."
         )
-    for what, used in (("model", model), ("site", site)):
-        trained = getattr(sae.provenance, what)
-        if used is not None and trained is not None and not _same(what, trained, used):
+    check_origin(coder, (coder.provenance.model, coder.provenance.site), (model, site))
+
+
+def check_origin(coder: Coder, trained: _Place, used: _Place) -> None:
+    """Warn about another model or site."""
+    for what, before, now in zip(("model", "site"), trained, used, strict=True):
+        if now is not None and before is not None and not _same(what, before, now):
             warnings.warn(
-                f"This SAE was trained on {what} {trained!r} and is being used on {used!r}, "
-                "where its latents may mean nothing.",
+                f"This {coder.config.kind} was trained on {what} {before!r} and is being used on "
+                f"{now!r}, where its latents may mean nothing.",
                 HooklineWarning,
                 stacklevel=2,
             )
 
 
-def check_pooling(sae: SparseAutoencoder, store: Store) -> None:
+def check_pooling(coder: Coder, store: Store) -> None:
     """Warn where rows were pooled in training and are not now, or the reverse."""
-    origin, options = sae.provenance, store.provenance.options
+    origin, options = coder.provenance, store.provenance.options
     # An earlier release's SAE does not record its pooling, but does know its own store.
     is_own = origin.pool is None and origin.trained_on(store.fingerprint)
     if "pool" not in options or origin.model is None or is_own:
@@ -113,9 +130,9 @@ def check_pooling(sae: SparseAutoencoder, store: Store) -> None:
         for pool in (origin.pool, options["pool"])
     )
     warnings.warn(
-        f"This SAE was trained on {trained}, as far as it records, and is being used on {used}, "
-        "where its latents may mean nothing. Collect the rows as it was trained, or train an SAE "
-        "on these.",
+        f"This {coder.config.kind} was trained on {trained}, as far as it records, and is being "
+        f"used on {used}, where its latents may mean nothing. Collect the rows as it was trained, "
+        "or train another on these.",
         HooklineWarning,
         stacklevel=2,
     )

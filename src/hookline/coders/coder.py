@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag, normalize, pad
+from torch.nn.functional import embedding_bag, layer_norm, normalize, pad, rms_norm
 from torch.utils.checkpoint import checkpoint
 
 from hookline._display import one_line
 from hookline._tensors import as_tensor
 from hookline.coders.architectures import Architecture, architecture_named
-from hookline.coders.config import CoderConfig, Provenance
+from hookline.coders.config import CoderConfig, Provenance, TranscoderConfig
 from hookline.coders.normalising import normalised, row_units
 from hookline.errors import InputError
 from hookline.kernels import Code, Kernels
@@ -34,6 +34,16 @@ def without_repeats(state_dict: dict[str, Tensor], prefix: str = "") -> dict[str
                 "bias for both. Load the weights of a tied-bias autoencoder."
             )
     return state_dict
+
+
+def as_read(x: Tensor, config: CoderConfig) -> Tensor:
+    """The rows `x`, after whatever norm the coder applies to each."""
+    if not isinstance(config, TranscoderConfig) or config.input_norm is None:
+        return normalised(x, config.normalise)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    if config.input_norm == "rms":
+        return rms_norm(wide, [x.shape[-1]], eps=config.norm_epsilon)
+    return layer_norm(wide, x.shape[-1:], eps=config.norm_epsilon)
 
 
 class ForwardPassResult(NamedTuple):
@@ -68,6 +78,7 @@ class Coder(nn.Module):
     `encoder.weight` ([C,] L, input width), `encoder.bias` ([C,] L), `decoder.weight` ([C,] output
     width, L) and the architecture's own vectors ([C,] L), such as `threshold`. The tied bias starts
     at `geometric_median_dataset`, and is taken from the input only if the config says so.
+    A transcoder with a skip adds `x @ skip.weight.T` to the first site that it writes.
 
     Arguments may be tensors on any device, arrays or a store's column. Results are in the weights'
     dtype, on the argument's device.
@@ -96,6 +107,9 @@ class Coder(nn.Module):
         encoder = encoder.mT.clone(memory_format=torch.contiguous_format)
         self.encoder = _Linear(encoder, torch.zeros(*components, latents))
         self.decoder = _Linear(decoder)
+        self.skip: _Linear | None = None
+        if config.has_skip:
+            self.skip = _Linear(torch.zeros(config.output_widths[0], config.n_input_features))
         for name, start in self._architecture.learned.items():
             self.register_parameter(name, nn.Parameter(torch.full((*components, latents), start)))
         for name, start in self._architecture.tracked.items():
@@ -128,6 +142,19 @@ class Coder(nn.Module):
         """What each latent adds to the reconstruction: ([C,] L, D), a view of the decoder."""
         return self.decoder.weight.mT
 
+    @property
+    def reads(self) -> tuple[str | None, ...]:
+        """The site of each of the config's `input_widths`, or None where that is not known."""
+        origin, count = self.provenance, len(self.config.input_widths)
+        return tuple(source.site for source in origin.sources) or (origin.site,) * count
+
+    @property
+    def writes(self) -> tuple[str | None, ...]:
+        """The site of each of the config's `output_widths`, or None where that is not known."""
+        if not isinstance(self.config, TranscoderConfig):
+            return self.reads
+        return self.provenance.writes or (None,) * len(self.config.output_widths)
+
     def forward(self, x: Tensor) -> ForwardPassResult:
         latents = self.encode(x)
         return ForwardPassResult(latents, self.decode(latents, like=x))
@@ -139,10 +166,10 @@ class Coder(nn.Module):
         return self._activate(x, learning).to(x.device)
 
     def decode(self, latents: Tensor, *, like: Tensor | None = None) -> Tensor:
-        """Activations of latents. `like` is what was encoded, for a coder that normalises rows."""
+        """Activations of latents. `like` is what was encoded, for a skip or a normalised row."""
         latents = self._checked(latents, self.config.n_learned_features, "latents")
         decoded = self.decoder(latents.to(self.tied_bias)) + self.tied_bias
-        return self._in_units_of(like, decoded).to(latents.device)
+        return self._completed(decoded, like).to(latents.device)
 
     def encode_sparse(self, x: Tensor, *, kernels: Kernels | None = None) -> Code:
         """What `encode` gives in eval mode, computed a few rows at a time.
@@ -176,7 +203,8 @@ class Coder(nn.Module):
     def decode_sparse(self, code: Code, *, like: Tensor | None = None) -> Tensor:
         """What `decode` gives for `code.to_dense()`."""
         if not isinstance(code, Code) or code.n_latents != self.config.n_learned_features:
-            raise InputError("decode_sparse takes a code from this SAE's encode_sparse. Give one.")
+            kind = self.config.kind
+            raise InputError(f"decode_sparse takes a code from this {kind}'s encode_sparse.")
         values = self._checked(code.values, code.values.shape[-1], "codes").to(self.tied_bias)
         weights = self.decoder.weight.view(-1, *self.decoder.weight.shape[-2:])
         by_component = (-1, len(weights), values.shape[-1])
@@ -191,7 +219,20 @@ class Coder(nn.Module):
             )
             parts.append(embedding_bag(places, table, mode="sum", per_sample_weights=factors))
         decoded = torch.stack(parts, 1).view(*values.shape[:-1], self.config.output_width)
-        return self._in_units_of(like, decoded + self.tied_bias).to(code.values.device)
+        return self._completed(decoded + self.tied_bias, like).to(code.values.device)
+
+    def _completed(self, decoded: Tensor, like: Tensor | None) -> Tensor:
+        """Add what depends on the rows that were encoded, and not on their code."""
+        if self.skip is None:
+            return self._in_units_of(like, decoded)
+        rows = None if like is None else self._checked(like, self.config.n_input_features, "rows")
+        if rows is None or rows.shape[:-1] != decoded.shape[:-1]:
+            raise InputError(
+                "This transcoder has a skip, so decoding needs the rows that were encoded. Pass "
+                "those as like=, or call transcoder(x)."
+            )
+        skipped = self.skip(self._centred(rows))
+        return decoded + pad(skipped, (0, decoded.shape[-1] - skipped.shape[-1]))
 
     def _in_units_of(self, like: Tensor | None, decoded: Tensor) -> Tensor:
         how = self.config.normalise
@@ -213,7 +254,7 @@ class Coder(nn.Module):
         return latents.topk(slots or 1)
 
     def _centred(self, x: Tensor) -> Tensor:
-        x = normalised(x, self.config.normalise).to(self.tied_bias)
+        x = as_read(x, self.config).to(self.tied_bias)
         return x - self.tied_bias if self.config.subtract_bias else x
 
     def _activate(self, x: Tensor, learning: bool) -> Tensor:
@@ -224,8 +265,9 @@ class Coder(nn.Module):
         tensor, expected = as_tensor(given, what), (*self.tied_bias.shape[:-1], width)
         if tensor.shape[-len(expected) :] != expected:
             raise InputError(
-                f"This SAE takes {what} of shape (..., {', '.join(map(str, expected))}), but got "
-                f"{tuple(tensor.shape)}. Use it on the site that it was trained on."
+                f"This {self.config.kind} takes {what} of shape "
+                f"(..., {', '.join(map(str, expected))}), but got {tuple(tensor.shape)}. "
+                "Use it on the site that it was trained on."
             )
         return tensor
 
@@ -251,8 +293,11 @@ class Coder(nn.Module):
             prefixes=config.prefixes or None,
             l1_coefficient=config.l1_coefficient,
             normalise=config.normalise,
+            skip=config.has_skip or None,
             model=origin.model,
             site=origin.site,
+            writes=list(origin.writes) or None,
+            sites=[source.site for source in origin.sources] or None,
             pool=origin.pool,
         )
 

@@ -1,8 +1,8 @@
 """What a coder is, and where it came from."""
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from numbers import Integral
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 
@@ -23,6 +23,8 @@ Count = Annotated[int, pydantic.Field(gt=0, strict=True), pydantic.BeforeValidat
 class CoderConfig(pydantic.BaseModel, frozen=True, extra="forbid"):
     """The shape of a coder and how it is kept sparse."""
 
+    kind: ClassVar[str] = "SAE"
+    """What messages call the coder."""
     n_input_features: Count
     n_learned_features: Count
     n_components: Count | None = None
@@ -55,7 +57,7 @@ class CoderConfig(pydantic.BaseModel, frozen=True, extra="forbid"):
             )
         except pydantic.ValidationError as error:
             problems = summarise(error).replace("Value error, ", "").rstrip(".")
-            raise InputError(f"The SAE's config is not valid: {problems}.") from None
+            raise InputError(f"The {self.kind}'s config is not valid: {problems}.") from None
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -83,8 +85,22 @@ class CoderConfig(pydantic.BaseModel, frozen=True, extra="forbid"):
         return {name: value for name, value in dump(self).items() if name != "normalise" or value}
 
     @property
+    def input_widths(self) -> tuple[int, ...]:
+        """Of each site that the coder reads. It takes their rows side by side."""
+        return (self.n_input_features,)
+
+    @property
+    def output_widths(self) -> tuple[int, ...]:
+        """Of each site that the coder writes. It gives their rows side by side."""
+        return self.input_widths
+
+    @property
     def output_width(self) -> int:
-        return self.n_input_features
+        return sum(self.output_widths)
+
+    @property
+    def has_skip(self) -> bool:
+        return False
 
 
 class SparseAutoencoderConfig(CoderConfig, frozen=True):
@@ -94,13 +110,63 @@ class SparseAutoencoderConfig(CoderConfig, frozen=True):
 class TranscoderConfig(CoderConfig, frozen=True):
     """A coder that predicts other activations than those it reads."""
 
+    kind: ClassVar[str] = "transcoder"
     n_output_features: Count
+    skip: bool = False
+    """Whether a linear map of the input is added to the prediction."""
+    later_widths: tuple[Count, ...] = ()
+    """In a cross-layer set, the widths of the later layers' sites, which the latents write too."""
+    input_norm: Literal["rms", "layer"] | None = None
+    """A norm without gain or bias that the input passes first. Some published ones have it."""
+    norm_epsilon: Annotated[float, pydantic.Field(gt=0, le=1)] = 1e-6
+    n_components: None = None
     subtract_bias: Literal[False] = False
     normalise: None = None
 
     @property
-    def output_width(self) -> int:
-        return self.n_output_features
+    def output_widths(self) -> tuple[int, ...]:
+        return (self.n_output_features, *self.later_widths)
+
+    @property
+    def has_skip(self) -> bool:
+        return self.skip
+
+
+class CrosscoderConfig(CoderConfig, frozen=True):
+    """A coder that reconstructs several sites from one code."""
+
+    kind: ClassVar[str] = "crosscoder"
+    widths: Annotated[tuple[Count, ...], pydantic.Field(min_length=2)]
+    """Of each site. They add up to `n_input_features`."""
+    n_components: None = None
+    subtract_bias: Literal[False] = False
+    normalise: None = None
+
+    @pydantic.model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        if sum(self.widths) != self.n_input_features:
+            raise ValueError(f"n_input_features must be the widths' sum, {sum(self.widths)}")
+        return self
+
+    @property
+    def input_widths(self) -> tuple[int, ...]:
+        return self.widths
+
+
+def _kind_of(config: Any) -> str:
+    fields = dict(config) if isinstance(config, dict | CoderConfig) else {}
+    if "n_output_features" in fields:
+        return "transcoder"
+    return "crosscoder" if "widths" in fields else "SAE"
+
+
+AnyConfig = Annotated[
+    Annotated[SparseAutoencoderConfig, pydantic.Tag("SAE")]
+    | Annotated[TranscoderConfig, pydantic.Tag("transcoder")]
+    | Annotated[CrosscoderConfig, pydantic.Tag("crosscoder")],
+    pydantic.Discriminator(_kind_of),
+]
+"""The type of a file's field that holds a config of any kind."""
 
 
 def shapes_of(config: CoderConfig) -> dict[str, tuple[int, ...]]:
@@ -108,12 +174,29 @@ def shapes_of(config: CoderConfig) -> dict[str, tuple[int, ...]]:
     components = () if config.n_components is None else (config.n_components,)
     latents = config.n_learned_features
     vectors = ["encoder.bias", *architecture_named(config.architecture).vector_names]
+    skip = {"skip.weight": (config.output_widths[0], config.n_input_features)}
     return {
         "tied_bias": (*components, config.output_width),
         "encoder.weight": (*components, latents, config.n_input_features),
         "decoder.weight": (*components, config.output_width, latents),
         **dict.fromkeys(vectors, (*components, latents)),
+        **(skip if config.has_skip else {}),
     }
+
+
+def spans(widths: tuple[int, ...]) -> list[slice]:
+    """Where each site lies among rows that are side by side."""
+    return [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
+
+
+class Source(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """One of a crosscoder's sites."""
+
+    site: str
+    model: str | None = None
+    revision: str | None = None
+    store: int = 0
+    """Which of the crosscoder's stores held it, counted in the order that they were given."""
 
 
 class Provenance(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -122,6 +205,11 @@ class Provenance(pydantic.BaseModel, frozen=True, extra="forbid"):
     model: str | None = None
     revision: str | None = None
     site: str | None = None
+    """The site that an SAE or a transcoder reads."""
+    writes: tuple[str, ...] = ()
+    """The site that a transcoder predicts, and in a cross-layer set the later ones."""
+    sources: tuple[Source, ...] = ()
+    """A crosscoder's sites."""
     store_fingerprint: str | None = None
     """Those of several stores are joined by commas."""
     holdout: float | None = None
@@ -130,9 +218,10 @@ class Provenance(pydantic.BaseModel, frozen=True, extra="forbid"):
     """How each row was made from a document's tokens, if it was."""
 
     @pydantic.model_serializer(mode="wrap")
-    def _without_empty_pool(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that the files of other coders still open where this field is unknown."""
-        return {name: value for name, value in dump(self).items() if name != "pool" or value}
+    def _without_empty(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that the files of other coders still open where these fields are unknown."""
+        later = ("pool", "writes", "sources")
+        return {name: value for name, value in dump(self).items() if name not in later or value}
 
     def trained_on(self, store_fingerprint: str) -> bool:
         return store_fingerprint in (self.store_fingerprint or "").split(",")

@@ -42,7 +42,7 @@ class Loader(IterableDataset[Any]):
 
     Args:
         store: A store or its path, a list of those (read as one), a tensor, a
-            `WholeMemoryTensor`, or a dict of tensors.
+            `WholeMemoryTensor`, or a dict of tensors or of stores' columns (read side by side).
         columns: One name gives tensors and a list of names gives dicts. The default is the store's
             only site.
         batch_size: Rows per step on each rank.

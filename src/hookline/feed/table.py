@@ -15,11 +15,11 @@ from hookline._sealed import json_checksum
 from hookline.errors import InputError
 from hookline.feed.columns import ResidentColumn, StoredColumn, output_dtype
 from hookline.memory import WholeMemoryTensor
-from hookline.store import Rows, Store, as_store
+from hookline.store import Column, Rows, Store, as_store
 from hookline.store.rows import as_rows
 
 Resident = torch.Tensor | WholeMemoryTensor
-Data = Store | PathLike | Sequence[Store | PathLike] | Resident | Mapping[str, Resident]
+Data = Store | PathLike | Sequence[Store | PathLike] | Resident | Mapping[str, Resident | Column]
 Names = str | Sequence[str] | None
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -50,7 +50,7 @@ class Table:
             if memory is not None:
                 raise InputError("memory= goes with a store. Give the store first, or drop it.")
             self.as_dict |= names is None and isinstance(data, Mapping)
-            self.columns = _resident_columns(data, names, dtype)
+            self.columns = _given_columns(data, names, dtype)
         else:
             stores = _open(data)
             self.fingerprint = json_checksum([store.fingerprint for store in stores])
@@ -127,13 +127,18 @@ def _stored_column(stores: list[Store], name: str, dtype: torch.dtype | None) ->
     return StoredColumn(parts, dtype)
 
 
-def _resident_columns(
-    data: Resident | Mapping[str, Resident], names: Names, dtype: torch.dtype | None
-) -> dict[str, ResidentColumn]:
+def _given_columns(
+    data: Resident | Mapping[str, Resident | Column], names: Names, dtype: torch.dtype | None
+) -> dict[str, StoredColumn | ResidentColumn]:
     if not isinstance(data, Mapping):
         data = {"data" if names is None else as_list(names)[0]: data}
     wanted = list(data) if names is None else as_list(names)
-    columns = {name: ResidentColumn(name, data.get(name), dtype) for name in wanted}
+    columns = {
+        name: StoredColumn([given], dtype)
+        if isinstance(given := data.get(name), Column)
+        else ResidentColumn(name, given, dtype)
+        for name in wanted
+    }
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) != 1:
         raise InputError(f"The tensors have {lengths} rows. Give one or more, of equal length.")

@@ -12,7 +12,7 @@ from hookline._arguments import check_choice
 from hookline.errors import InputError
 from hookline.hooks import SiteInfo, list_sites
 from hookline.hooks.paths import named_submodules
-from hookline.models import families, inputs, language, placement
+from hookline.models import families, inputs, language, mlps, placement
 from hookline.models.hub import Checkpoint, processor_of, quiet, tokenizer_of
 from hookline.models.inputs import Kind
 from hookline.models.parts import TOWERS, Tower, has_towers, trunk
@@ -189,6 +189,10 @@ class LoadedModel:
         blocks = max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()))
         middle = unwrap(blocks[(len(blocks) - 1) // 2])
         return next(path for path, part in named_submodules(self.module).items() if part is middle)
+
+    def mlp_sites(self) -> list[str]:
+        """Every MLP's input and then what it adds to the residual stream, layer by layer."""
+        return mlps.sites_of(self.module, self.name)
 
     def sites(self) -> list[SiteInfo]:
         """Every site, with the shape of its output for a small input."""

@@ -20,6 +20,7 @@ from hookline.coders.formats import (
     native,
     releases,
     saelens,
+    sets,
     sparsify,
     state_dict,
 )
@@ -30,6 +31,7 @@ from hookline.errors import DamagedFileError, InputError
 
 _READERS = {
     native.CONFIG: native.read,
+    sets.CONFIG: sets.read,
     checkpoint.MANIFEST: checkpoint.read,
     saelens.WEIGHTS: saelens.read,
     sparsify.WEIGHTS: sparsify.read,

@@ -7,19 +7,19 @@ import pydantic
 
 from hookline._sealed import read_sealed, write_sealed
 from hookline.coders.coder import Coder
-from hookline.coders.config import CoderConfig, Provenance, SparseAutoencoderConfig
+from hookline.coders.config import AnyConfig, CoderConfig, Provenance
 from hookline.coders.formats.files import WEIGHTS, Seal, mapped_tensors, write_tensors
 from hookline.coders.formats.weights import REMEDY, assemble
 from hookline.errors import DamagedFileError
 
 CONFIG = "sae.json"
-VERSION = 2
+VERSION = 3
 
 
 class _Manifest(pydantic.BaseModel, frozen=True, extra="forbid"):
     format: Literal["hookline-sae"] = "hookline-sae"
-    version: Literal[1, 2]
-    config: SparseAutoencoderConfig
+    version: Literal[1, 2, 3]
+    config: AnyConfig
     provenance: Provenance
     weights: Seal
 
@@ -31,6 +31,7 @@ def write(sae: Coder, folder: Path) -> None:
 def describe(folder: Path, config: CoderConfig, provenance: Provenance, weights: Seal) -> None:
     # The lowest version that can hold it, so that older releases open whatever they understand.
     version = 2 if config.normalise or provenance.pool else 1
+    version = version if config.kind == "SAE" else 3
     fields = {"version": version, "config": config, "provenance": provenance, "weights": weights}
     write_sealed(folder / CONFIG, _Manifest.model_validate(fields))
 
