@@ -1,4 +1,5 @@
 from .analysis import Evaluation as Evaluation
+from .analysis import compare_models as compare_models
 from .analysis import evaluate as evaluate
 from .analysis import steer as steer
 from .coders import Crosscoder as Crosscoder
