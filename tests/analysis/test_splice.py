@@ -35,7 +35,7 @@ def test_a_transcoder_reads_one_site_and_writes_another_of_another_width(model):
 
     replaced = run(lambda at: seen.append(at) or at.reconstruction)
     torch.testing.assert_close(replaced, torch.where(MARKS[..., None], predicted, outputs).tanh())
-    torch.testing.assert_close(seen[0].code.to_dense(), latents[MARKS])
+    torch.testing.assert_close(seen[0].writers[0][0].code.to_dense(), latents[MARKS])
     torch.testing.assert_close(seen[0].error, (outputs - predicted)[MARKS])
 
     busiest = int(latents[MARKS].sum(0).argmax())

@@ -1,3 +1,5 @@
-from .evaluation import Evaluation as Evaluation
+from .diffing import Comparison as Comparison
+from .diffing import compare_models as compare_models
 from .evaluation import evaluate as evaluate
+from .figures import Evaluation as Evaluation
 from .steering import steer as steer

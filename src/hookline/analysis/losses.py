@@ -1,6 +1,6 @@
-"""A language model's next-token loss, with a site's rows kept, reconstructed or ablated."""
+"""A language model's next-token loss, with some sites' rows kept, reconstructed or ablated."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from hookline._console import progress
 from hookline.analysis.positions import MarkedPositions
 from hookline.analysis.replay import Replay
 from hookline.analysis.splice import Splice, splice
-from hookline.coders import SparseAutoencoder
+from hookline.coders import Coder, Transcoders
 from hookline.errors import InputError
 from hookline.models import cpu, inputs, language
 from hookline.store import Rows, Store
@@ -37,44 +37,50 @@ class Losses(NamedTuple):
     kl: float
     loss_recovered: float
     loss_tokens: int
+    top_token_kept: float
+
+
+class Replacement(NamedTuple):
+    """What stands in for some of a model's sites, all at once."""
+
+    means: Mapping[str, Tensor]
+    """For each site that is replaced, what mean ablation puts there."""
+    coder: Coder | Transcoders | None = None
+    reads: Sequence[str] = ()
+    from_store: Callable[[np.ndarray], Tensor] | None = None
+    """In place of a coder that reads the pass: the reconstruction of these rows of the store."""
 
 
 def spliced_losses(
-    model: "models.LoadedModel",
-    sae: SparseAutoencoder,
-    store: Store,
-    site: str,
-    rows: Rows,
-    tokens: int,
-    mean: Tensor,
+    model: "models.LoadedModel", replacement: Replacement, store: Store, rows: Rows, tokens: int
 ) -> Losses:
-    """Only the positions of `rows` are replaced. `mean` is what mean ablation puts there."""
+    """Only the positions of `rows` are replaced."""
     # To answer this a plain module is run, which must not happen first under a splice.
     language.need_causal(model, "The loss")
     sequences = _sample_sequences(store, rows, tokens)
-    totals, predicted, replays = np.zeros(5), 0, None
+    totals, predicted, replays = np.zeros(6), 0, None
     with progress("Measuring the loss", len(sequences)) as advance, cpu.tuned(model.module):
         for group in _batches(sequences):
-            passes = _Passes(model, sae, store, site, group, replays)
-            totals += passes.summed_losses(mean)
+            passes = _Passes(model, replacement, store, group, replays)
+            totals += passes.summed_losses()
             predicted += sum(map(len, passes.counted))
             replays = passes.replays
             advance(len(group))
     if not predicted:
         raise InputError("No token follows any of the rows, so there is nothing to predict.")
-    clean, spliced, ablated, mean_ablated, kl = (totals / predicted).tolist()
+    clean, spliced, ablated, mean_ablated, kl, kept = (totals / predicted).tolist()
     if ablated == clean:
         raise InputError(
-            f"Zeros at {site} change no prediction, so the model does not go on from that value. "
-            "Choose a site that it does use: for a router, its ':input'."
+            f"Zeros at {', '.join(replacement.means)} change no prediction, so the model does not "
+            "go on from that value. Choose a site that it does use: for a router, its ':input'."
         )
     recovered = (ablated - spliced) / (ablated - clean)
     # Rounding can take the divergence of two equal distributions just below zero.
-    return Losses(clean, spliced, ablated, mean_ablated, max(kl, 0.0), recovered, predicted)
+    return Losses(clean, spliced, ablated, mean_ablated, max(kl, 0.0), recovered, predicted, kept)
 
 
 class _Passes:
-    """The four passes over one batch. All but the first may replay the blocks before the site.
+    """The four passes over one batch. All but the first may replay the blocks before the sites.
 
     `replays` says whether this model allows that. None means that it has yet to be tried.
     """
@@ -82,13 +88,12 @@ class _Passes:
     def __init__(
         self,
         model: "models.LoadedModel",
-        sae: SparseAutoencoder,
+        replacement: Replacement,
         store: Store,
-        site: str,
         group: list["_Sequence"],
         replays: bool | None,
     ) -> None:
-        self.model, self.sae, self.site, self.replays = model, sae, site, replays
+        self.model, self.replacement, self.store, self.replays = model, replacement, store, replays
         batch = inputs.pad(model, [sequence.tokens for sequence in group])
         assert batch.tokens is not None and batch.mask is not None  # noqa: PT018
         self.ids, self.mask = batch.tokens, batch.mask
@@ -102,19 +107,24 @@ class _Passes:
             for marks, sequence in zip(predicting, group, strict=True)
         ]
         """For each sequence, the positions whose prediction of the next token counts."""
-        self.stored = store[site].gather(np.concatenate([sequence.rows for sequence in group]))
+        self.rows = np.concatenate([sequence.rows for sequence in group])
         self.replay = Replay(model.module)
 
-    def summed_losses(self, mean: Tensor) -> list[float]:
-        """The clean, spliced, ablated and mean-ablated losses, and the KL divergence."""
+    def summed_losses(self) -> list[float]:
+        """The clean, spliced, ablated and mean-ablated losses, the KL, and the top tokens kept."""
+        means = self.replacement.means
         clean = self._run(self._check_rows, self.replay.recording())
-        spliced = self._edited(lambda at: at.reconstruction)
+        spliced = self._edited(self._reconstruction)
         sums = [self._loss(clean), self._loss(spliced)]
-        kl = self._divergence(clean, spliced)
+        compared = self._compared(clean, spliced)
         del clean, spliced
         sums.append(self._loss(self._edited(lambda at: torch.zeros_like(at.outputs))))
-        sums.append(self._loss(self._edited(lambda at: mean.expand_as(at.outputs))))
-        return [*sums, kl]
+        sums.append(self._loss(self._edited(lambda at: means[at.site].expand_as(at.outputs))))
+        return [*sums, *compared]
+
+    def _reconstruction(self, at: Splice) -> Tensor:
+        from_store = self.replacement.from_store
+        return at.reconstruction if from_store is None else from_store(self.rows)
 
     def _edited(self, rewrite: _Rewrite) -> Tensor:
         if self.replays is False or not self.replay.possible:
@@ -131,13 +141,15 @@ class _Passes:
         return whole
 
     def _run(self, rewrite: _Rewrite, around: AbstractContextManager[None]) -> Tensor:
-        with splice(self.model.module, self.sae, rewrite, self.positions, reads=self.site), around:
+        means, coder, reads, _ = self.replacement
+        module, writes = self.model.module, list(means)
+        with splice(module, coder, rewrite, self.positions, reads=reads, writes=writes), around:
             return language.logits(self.model, self.ids, self.mask)
 
     def _check_rows(self, at: Splice) -> Tensor:
         """The clean pass's rewrite, which changes nothing."""
         self.replay.stop_recording()
-        stored = self.stored.to(at.outputs)
+        stored = self.store[at.site].gather(self.rows).to(at.outputs)
         if (at.outputs - stored).square().sum() > _LARGEST_MISMATCH * stored.square().sum():
             raise InputError(
                 f"{self.model.name} no longer gives the activations that the store holds. Use the "
@@ -159,9 +171,13 @@ class _Passes:
         )
         return -float(sum(log_p.gather(1, ids[at + 1, None]).sum() for log_p, ids, at in parts))
 
-    def _divergence(self, clean: Tensor, spliced: Tensor) -> float:
-        pairs = zip(self._predictions(clean), self._predictions(spliced), strict=True)
-        return float(sum(_kl(log_p, log_q) for log_p, log_q in pairs))
+    def _compared(self, clean: Tensor, spliced: Tensor) -> tuple[float, float]:
+        """The KL divergence, and at how many positions both have the same likeliest token."""
+        divergences, kept = [], []
+        for log_p, log_q in zip(self._predictions(clean), self._predictions(spliced), strict=True):
+            divergences.append(_kl(log_p, log_q))
+            kept.append((_likeliest(log_p) == _likeliest(log_q)).sum())
+        return float(sum(divergences)), float(sum(kept))
 
 
 def _is_masked(store: Store) -> bool:
@@ -173,6 +189,11 @@ def _is_masked(store: Store) -> bool:
     options = store.provenance.options
     has_own_mask = options.get("mask_key") not in (None, "attention_mask")
     return bool(options.get("roles") or options.get("pack") or has_own_mask)
+
+
+def _likeliest(log_p: Tensor) -> Tensor:
+    # On a CPU, PyTorch's argmax is not vectorised and NumPy's is.
+    return torch.from_numpy(log_p.numpy().argmax(-1)) if log_p.is_cpu else log_p.argmax(-1)
 
 
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
-"""How closely a coder reconstructs stored rows: all of them, and the typical ones alone."""
+"""How closely a coder predicts stored rows: all of them, and the typical ones alone."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +9,17 @@ import torch
 from torch import Tensor
 
 from hookline._console import progress
-from hookline.coders import SparseAutoencoder
+from hookline.coders import Coder
+from hookline.coders.fitting import Fitted, Part
 from hookline.errors import InputError
-from hookline.store import Column
+from hookline.kernels import Code
+from hookline.store.aligned import joined
 
 OUTLIER_FACTOR = 5
 """A row is typical if its norm is under this many times the median norm."""
 _NUMBERS_AT_ONCE = 1 << 22
+# A batch's predictions for all the layers of a set are held together, in float64.
+_PREDICTIONS_AT_ONCE = 1 << 25
 
 
 class Reconstruction(NamedTuple):
@@ -28,83 +33,157 @@ class Reconstruction(NamedTuple):
     outlier_norm: float | None
 
 
+class Measured(NamedTuple):
+    whole: Reconstruction
+    sites: list[Reconstruction]
+    """For each site that is written. In a set, with the latents of that layer."""
+    means: list[Tensor]
+    """Of each site's rows."""
+
+
 @torch.no_grad()
 def measure_reconstruction(
-    sae: SparseAutoencoder, column: Column | Tensor, indices: np.ndarray, batch_size: int | None
-) -> tuple[Reconstruction, Tensor]:
-    """The figures of the column's rows `indices`, and the mean of those rows.
+    blocks: Sequence[Coder], fitted: Fitted, indices: np.ndarray, batch_size: int | None
+) -> Measured:
+    """The figures of the rows `indices`. For a set, `fitted` has a read and a write for each layer.
 
-    Sums over all rows are kept on the SAE's device and divided at the end, so the batch size has
+    Sums over all rows are kept on the coder's device and divided at the end, so the batch size has
     no effect and no batch is copied back.
     """
-    device, shape, config = sae.tied_bias.device, sae.tied_bias.shape, sae.config
-    size = batch_size or _batch_size(sae, column)
-
-    def batches() -> Iterator[Tensor]:
-        """(rows, inputs in a row, *shape). A row holds several if it is a whole sequence."""
-        for start in range(0, len(indices), size):
-            rows = column[indices[start : start + size]]
-            yield rows.to(device).double().reshape(len(rows), -1, *shape)
-
-    norms = torch.cat([x.flatten(1).norm(dim=1) for x in batches()]).cpu().numpy()
-    # With a median of zero no row is under the limit, and none stands out from the rest either.
-    limit = OUTLIER_FACTOR * float(np.median(norms)) or None
-    outliers = norms >= (limit or np.inf)
-    # Rows are measured from a typical one, since a large mean would cancel the variance's digits.
-    middle = column[int(indices[np.argsort(norms)[(len(norms) - 1) // 2]])].double()
-    origin = middle.reshape(-1, *shape)[0].to(device)
-
-    # Each of these sums has two entries: over all rows, and over the typical ones.
-    members = torch.from_numpy(np.stack([np.ones_like(outliers), ~outliers])).to(device).double()
-    errors, squares = origin.new_zeros(2), origin.new_zeros(2)
-    totals = origin.new_zeros(2, shape.numel())
-    latents, components = config.n_learned_features, shape[:-1].numel()
-    fired = torch.zeros(components, latents, dtype=torch.int64, device=device)
+    size = batch_size or _batch_size(blocks, fitted)
+    batches = [slice(start, start + size) for start in range(0, len(indices), size)]
+    bias = blocks[0].tied_bias
+    sites = [_SiteSums(part, indices, batches, bias) for part in fitted.writes]
+    firing = [_Firing(block) for block in blocks]
+    finite = torch.ones((), dtype=torch.bool, device=bias.device)
+    reads_its_targets = fitted.reads is fitted.writes
     with progress("Evaluating rows", len(indices)) as advance:
-        for x, member in zip(batches(), members.split(size, 1), strict=True):
-            code = sae.encode_sparse(x)
-            errors += member @ (x - sae.decode_sparse(code, like=x)).square_().flatten(1).sum(1)
-            centred = (x - origin).flatten(2)
-            totals += member @ centred.sum(1)
-            squares += member @ centred.square_().sum((1, 2))
-            used = (code.values != 0).long()
-            fired.scatter_add_(1, *(_by_component(one, components) for one in (code.indices, used)))
+        for batch in batches:
+            predicted: dict[int, Tensor] = {}
+            for layer, block in enumerate(blocks):
+                own = fitted.reads[layer : layer + len(block.config.input_widths)]
+                inputs = [_rows(part, indices[batch], bias) for part in own]
+                x = joined(inputs)
+                if not reads_its_targets:
+                    finite &= x.isfinite().all()
+                firing[layer].add(code := block.encode_sparse(x))
+                for part in range(len(block.config.output_widths)):
+                    decoded = block.decode_sparse(code, like=x, part=part).double()
+                    if predicted.setdefault(layer + part, decoded) is not decoded:
+                        predicted[layer + part] += decoded
+            for number, (site, target) in enumerate(zip(sites, fitted.writes, strict=True)):
+                y = inputs[number] if reads_its_targets else _rows(target, indices[batch], bias)
+                site.add(y, predicted.pop(number), batch)
             advance(len(x))
 
-    counts = members.sum(1) * (middle.numel() // shape.numel())
-    variance, typical_variance = (squares - totals.square().sum(1) / counts).tolist()
-    error, typical_error = errors.tolist()
-    if not np.isfinite(norms).all():
+    if not (finite and all(site.finite for site in sites)):
         raise InputError("The rows to evaluate on hold NaN or infinity. Leave those rows out.")
-    if not np.isfinite(error) and sae.tied_bias.dtype == torch.float16:
+    if bias.dtype == torch.float16 and not all(site.errors.isfinite().all() for site in sites):
         raise InputError(
-            "These rows, or their latents, overflow this SAE's float16. Evaluate sae.float(), or "
-            "a copy from `hookline convert --dtype fp32`."
+            f"These rows, or their latents, overflow this {blocks[0].config.kind}'s float16. "
+            "Evaluate its .float(), or a copy from `hookline convert --dtype fp32`."
         )
-    if not variance > 0:
-        raise InputError(
-            f"The {len(indices):,} row(s) to evaluate on do not vary, so FVU "
-            "has no meaning. Collect more rows, or hold out more of them."
-        )
-    figures = Reconstruction(
-        fvu=error / variance,
-        l0=int(fired.sum()) / (int(counts[0]) * components),
-        dead_fraction=int((fired == 0).sum()) / fired.numel(),
-        fvu_typical=typical_error / typical_variance if limit and typical_variance > 0 else None,
-        outlier_rows=int(outliers.sum()),
-        outlier_norm=limit,
+    # A crosscoder's sites share its one code.
+    codes = firing if len(blocks) > 1 else firing * len(sites)
+    figures = [site.figures(own) for site, own in zip(sites, codes, strict=True)]
+    typical = [one.fvu_typical for one in figures if one.fvu_typical is not None]
+    whole = Reconstruction(
+        fvu=fmean(one.fvu for one in figures),
+        l0=sum(one.l0 for one in firing),
+        dead_fraction=sum(one.dead for one in firing) / sum(one.counts.numel() for one in firing),
+        fvu_typical=fmean(typical) if len(typical) == len(figures) else None,
+        outlier_rows=int(np.any([site.outliers for site in sites], 0).sum()),
+        outlier_norm=sites[0].limit if len(sites) == 1 else None,
     )
-    return figures, (origin + (totals[0] / counts[0]).view(shape)).float()
+    return Measured(whole, figures, [site.mean() for site in sites])
 
 
-def _batch_size(sae: SparseAutoencoder, column: Column | Tensor) -> int:
+class _Firing:
+    """How often each latent of one block has fired."""
+
+    def __init__(self, block: Coder) -> None:
+        shape = (block.config.n_components or 1, block.config.n_learned_features)
+        self.counts = torch.zeros(shape, dtype=torch.int64, device=block.tied_bias.device)
+        self._codes = 0
+
+    def add(self, code: Code) -> None:
+        used = (code.values != 0).long()
+        self.counts.scatter_add_(1, self._by_component(code.indices), self._by_component(used))
+        self._codes += used.shape[:-1].numel()
+
+    @property
+    def l0(self) -> float:
+        return int(self.counts.sum()) / self._codes
+
+    @property
+    def dead(self) -> int:
+        return int((self.counts == 0).sum())
+
+    def _by_component(self, slots: Tensor) -> Tensor:
+        """(rows, inputs, [components,] slots) as (components, everything else)."""
+        return (slots.movedim(2, 0) if slots.ndim == 4 else slots).reshape(len(self.counts), -1)
+
+
+class _SiteSums:
+    """The sums behind one site's FVU. Each has two entries: all rows, and the typical ones."""
+
+    def __init__(self, part: Part, indices: np.ndarray, batches: list[slice], bias: Tensor) -> None:
+        self._site = part.site
+        by_batch = (_rows(part, indices[batch], bias).flatten(1).norm(dim=1) for batch in batches)
+        norms = torch.cat(list(by_batch)).cpu().numpy()
+        self.finite = bool(np.isfinite(norms).all())
+        # With a median of zero no row is under the limit, and none stands out from the rest either.
+        self.limit = OUTLIER_FACTOR * float(np.median(norms)) or None
+        self.outliers = norms >= (self.limit or np.inf)
+        # Rows are measured from a typical one: a large mean would cancel the variance's digits.
+        middle = _rows(part, indices[np.argsort(norms)[[(len(norms) - 1) // 2]]], bias)
+        self._origin = middle[0, 0]
+        members = np.stack([np.ones_like(self.outliers), ~self.outliers])
+        self._members = torch.from_numpy(members).to(bias.device)
+        self._counts = self._members.sum(1) * middle.shape[1]
+        self.errors, self._squares = middle.new_zeros(2), middle.new_zeros(2)
+        self._totals = middle.new_zeros(2, self._origin.numel())
+
+    def add(self, y: Tensor, predicted: Tensor, batch: slice) -> None:
+        """`predicted` is overwritten."""
+        member = self._members[:, batch].double()
+        self.errors += member @ predicted.sub_(y).square_().flatten(1).sum(1)
+        centred = (y - self._origin).flatten(2)
+        self._totals += member @ centred.sum(1)
+        self._squares += member @ centred.square_().sum((1, 2))
+
+    def mean(self) -> Tensor:
+        return (self._origin + (self._totals[0] / self._counts[0]).view_as(self._origin)).float()
+
+    def figures(self, firing: _Firing) -> Reconstruction:
+        variance, typical = (self._squares - self._totals.square().sum(1) / self._counts).tolist()
+        error, typical_error = self.errors.tolist()
+        if not variance > 0:
+            raise InputError(
+                f"The {len(self.outliers):,} row(s) to evaluate on do not vary at {self._site!r}, "
+                "so FVU has no meaning. Collect more rows, or hold out more of them."
+            )
+        return Reconstruction(
+            fvu=error / variance,
+            l0=firing.l0,
+            dead_fraction=firing.dead / firing.counts.numel(),
+            fvu_typical=typical_error / typical if self.limit and typical > 0 else None,
+            outlier_rows=int(self.outliers.sum()),
+            outlier_norm=self.limit,
+        )
+
+
+def _rows(part: Part, indices: np.ndarray, bias: Tensor) -> Tensor:
+    """(rows, inputs in a row, [components,] width). A whole sequence's row holds several inputs."""
+    rows = part.rows[indices].to(bias.device).double()
+    return rows.reshape(len(rows), -1, *bias.shape[:-1], rows.shape[-1])
+
+
+def _batch_size(blocks: Sequence[Coder], fitted: Fitted) -> int:
     """Only TopK bounds a code's slots. Under a threshold, one huge row can fire most latents."""
-    config = sae.config
-    slots = (config.architecture == "topk" and config.k) or config.n_learned_features
-    numbers = column.shape[1:-1].numel() * max(slots, config.n_input_features)
-    return max(1, _NUMBERS_AT_ONCE // numbers)
-
-
-def _by_component(slots: Tensor, components: int) -> Tensor:
-    """(rows, inputs, [components,] slots) as (components, everything else)."""
-    return (slots.movedim(2, 0) if slots.ndim == 4 else slots).reshape(components, -1)
+    widest = 0
+    for config in (block.config for block in blocks):
+        slots = (config.architecture == "topk" and config.k) or config.n_learned_features
+        widest = max(widest, slots, config.n_input_features, *config.output_widths)
+    size = min(_NUMBERS_AT_ONCE // widest, _PREDICTIONS_AT_ONCE // fitted.targets.shape[-1])
+    return max(1, size // fitted.inputs.shape[1:-1].numel())

@@ -2,118 +2,171 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hookline.analysis.positions import Positions, marks
-from hookline.coders import Coder
+from hookline.coders import Coder, Transcoders
+from hookline.coders.config import spans
+from hookline.coders.kinds import blocks_of
 from hookline.coders.normalising import row_units
 from hookline.errors import InputError
 from hookline.hooks import edit
 from hookline.hooks.modes import evaluating
 from hookline.hooks.sites import Site, find_sites
 from hookline.kernels import Code
+from hookline.store.aligned import joined
+
+Sites = Sequence[str | None]
+"""A name for each of a coder's sites, or each layer of a set. None leaves that one out."""
 
 
-class Splice:
-    """A coder's view of one pass, at the n positions that it may change.
+class Block(NamedTuple):
+    """A coder, or one layer of a set, and where it is attached."""
 
-    `inputs` (n, ..., input width) is what it reads, and `outputs` (n, ..., output width) is what
-    the model computed at the site that it writes. For an SAE these are the same rows. Both are
-    at least float32. `where` marks the positions. The rest is computed when it is first used.
-    """
+    coder: Coder
+    latents: range
+    """Their numbers in the set."""
+    reads: Sites
+    writes: Sites
 
-    def __init__(self, coder: Coder | None, inputs: Tensor, outputs: Tensor, where: Tensor) -> None:
-        self._coder, self.where = coder, where
-        self.inputs, self.outputs = _widened(inputs), _widened(outputs)
+
+class Reading:
+    """What one block has read in one pass. Its code is computed when it is first used."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.rows: dict[int, Tensor] = {}
+        self.written: set[int] = set()
+
+    @property
+    def finished(self) -> bool:
+        sites = (*self.block.reads, *self.block.writes)
+        return len(self.rows) + len(self.written) == sum(site is not None for site in sites)
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        """(n, ..., input width)"""
+        coder, _, reads, writes = self.block
+        if missing := [site for place, site in enumerate(reads) if place not in self.rows]:
+            raise InputError(
+                f"The site {writes[min(self.written)]!r} ran before {missing[0]!r}, which the "
+                f"{coder.config.kind} reads, so its latents are not known there. Write to a site "
+                "that comes later in the pass."
+            )
+        return joined([self.rows[place] for place in range(len(reads))])
 
     @cached_property
     def code(self) -> Code:
-        assert self._coder is not None
-        return self._coder.encode_sparse(self.inputs.to(self._coder.directions.device))
+        """In the block's own numbers, from 0."""
+        coder = self.block.coder
+        return coder.encode_sparse(self.inputs.to(coder.directions.device))
+
+    def activations(self, latents: Sequence[int]) -> Tensor:
+        """(n, len(latents)), for latents in the set's numbers."""
+        indices, values = self.code.indices, self.code.values
+        own = indices.new_tensor(latents) - self.block.latents.start
+        wanted, order = own.unique(return_inverse=True)
+        # Each wanted latent gets a column, and all the others share one that is then dropped.
+        columns = indices.new_full((self.code.n_latents,), len(wanted))
+        columns[wanted] = torch.arange(len(wanted), device=indices.device)
+        found = values.new_zeros(*values.shape[:-1], len(wanted) + 1)
+        return found.scatter_add(-1, columns[indices], values)[..., order]
+
+
+class Splice:
+    """A coder's view of one site that it writes, in one pass, at the n positions it may change.
+
+    `outputs` (n, ..., width) is what the model computed there, in float32 at least, and `where`
+    marks the positions. `writers` has the reading of each block that writes here, with which of
+    its sites this is. In a cross-layer set those are this layer and all the earlier ones.
+    Latents have the set's numbers. Everything is computed when first used, and carries gradients.
+    """
+
+    def __init__(
+        self, site: str, outputs: Tensor, where: Tensor, writers: Sequence[tuple[Reading, int]]
+    ) -> None:
+        self.site, self.outputs, self.where, self.writers = site, outputs, where, writers
 
     @cached_property
     def reconstruction(self) -> Tensor:
-        assert self._coder is not None
-        return self._coder.decode_sparse(self.code, like=self.inputs).to(self.outputs)
+        # Only this site is decoded. All that a cross-layer set writes grows as its depth squared.
+        first, *others = (
+            one.block.coder.decode_sparse(one.code, like=one.inputs, part=part).to(self.outputs)
+            for one, part in self.writers
+        )
+        return sum(others, first)
 
     @property
     def error(self) -> Tensor:
         """The error term: what the reconstruction misses of the outputs."""
         return self.outputs - self.reconstruction
 
+    def is_written_by(self, latent: int) -> bool:
+        return any(latent in reading.block.latents for reading, _ in self.writers)
+
     def activations(self, latents: Sequence[int]) -> Tensor:
-        """(n, len(latents)): the values of these latents in the code."""
-        indices, values = self.code.indices, self.code.values
-        wanted, order = indices.new_tensor(latents).unique(return_inverse=True)
-        # Each wanted latent gets a column, and all the others share one that is then dropped.
-        columns = indices.new_full((self.code.n_latents,), len(wanted))
-        columns[wanted] = torch.arange(len(wanted), device=indices.device)
-        found = values.new_zeros(*values.shape[:-1], len(wanted) + 1)
-        return found.scatter_add(-1, columns[indices], values)[..., order].to(self.outputs)
+        """(n, len(latents)): the values of these latents, which write here."""
+        found = self.outputs.new_zeros(*self.outputs.shape[:-1], len(latents))
+        for reading, _, places in self._by_writer(latents):
+            found[..., places] = reading.activations([latents[at] for at in places]).to(found)
+        return found
 
     def shifted(self, latents: Sequence[int], amounts: Tensor, *, error_term: bool) -> Tensor:
         """The site's rows once `latents` have each risen by `amounts` (n, len(latents))."""
-        assert self._coder is not None
         # The outputs are the reconstruction plus the error term, without the rounding of that sum.
-        start = self.outputs if error_term else self.reconstruction
-        _, scale = row_units(self.inputs, self._coder.config.normalise)
-        return start + scale * (amounts @ self._coder.directions[list(latents)].to(start))
+        rows = self.outputs if error_term else self.reconstruction
+        for reading, part, places in self._by_writer(latents):
+            coder, first = reading.block.coder, reading.block.latents.start
+            span = spans(coder.config.output_widths)[part]
+            directions = coder.directions[[latents[at] - first for at in places], span]
+            shift = amounts[..., places] @ directions.to(rows)
+            if how := coder.config.normalise:
+                shift = shift * row_units(reading.inputs, how)[1]
+            rows = rows + shift
+        return rows
+
+    def _by_writer(self, latents: Sequence[int]) -> Iterator[tuple[Reading, int, list[int]]]:
+        """Each writer that has some of `latents`, with their places in that list."""
+        assert all(map(self.is_written_by, latents))
+        for reading, part in self.writers:
+            if places := [at for at, one in enumerate(latents) if one in reading.block.latents]:
+                yield reading, part, places
 
 
 @contextmanager
 def splice(
     model: nn.Module,
-    coder: Coder | None,
+    coder: Coder | Transcoders | None,
     rewrite: Callable[[Splice], Tensor],
     positions: Positions,
     *,
-    reads: str,
-    writes: str | None = None,
+    reads: str | Sites = (),
+    writes: str | Sites = (),
 ) -> Iterator[None]:
-    """Within the block, each pass of `model` goes on from `rewrite(splice)` at the site `writes`.
+    """Within the block, each pass of `model` goes on from `rewrite(splice)` at each of `writes`.
 
-    The coder's input is the site `reads`, which is also the default for `writes`. Only `positions`
-    are rewritten, and all others pass through untouched. A rewrite that uses no code needs no
-    coder.
+    The coder's inputs are the sites `reads`, which are also the default for `writes`. Only
+    `positions` are rewritten, and all others pass through untouched. A rewrite that uses no code
+    needs no coder.
     """
-    writes = writes or reads
-    source, written = check_one_site(model, reads), check_one_site(model, writes)
-    unused: list[Tensor] = []  # The value at `reads`, until the pass arrives at `writes`.
-
-    def read(x: Tensor) -> Tensor:
-        unused[:] = [x.clone()]  # The model may write into `x` before then.
-        return x
-
-    def write(y: Tensor) -> Tensor:
-        if reads != writes and not unused:
-            raise InputError(
-                f"The site {writes!r} ran before {reads!r}, which the coder reads. "
-                "Write to a site that comes later in the pass."
-            )
-        where = marks(positions, written, y)
-        outputs = inputs = y[where]
-        if unused:
-            x = unused.pop()
-            inputs = x[marks(positions, source, x)]
-        if coder is not None:
-            _check_widths(coder, inputs, outputs)
-        rows = rewrite(Splice(coder, inputs, outputs, where)).to(y)
-        if not rows.isfinite().all() and outputs.isfinite().all():
-            raise InputError(
-                f"The new activations at {writes!r} overflow {y.dtype}. Steer by smaller amounts, "
-                "or run the model in float32."
-            )
-        return y.index_put((where,), rows)
-
+    reads, writes = ([one] if isinstance(one, str) else one for one in (reads, writes or reads))
+    hooks = _Hooks(list(_blocks(coder, reads, writes)), rewrite, positions)
+    written = {_plain(name): name for name in writes if name is not None}
+    names = {_plain(name): name for name in reads if name is not None} | written
+    edits = {
+        name: partial(hooks.visit, check_one_site(model, name), name, key in written)
+        for key, name in names.items()
+    }
     with ExitStack() as stack:
         if coder is not None:
             # In training mode BatchTopK would let one position's latents depend on the others.
             stack.enter_context(evaluating(coder))
         stack.enter_context(positions.watch())
-        stack.enter_context(edit(model, {reads: read} | {writes: write}))
+        stack.enter_context(edit(model, edits))
         yield
 
 
@@ -123,16 +176,96 @@ def check_one_site(model: nn.Module, site: str) -> Site:
     return found[0]
 
 
-def _check_widths(coder: Coder, inputs: Tensor, outputs: Tensor) -> None:
-    for verb, width, rows in (
-        ("takes", coder.encoder.weight.shape[-1], inputs),
-        ("gives", coder.directions.shape[-1], outputs),
-    ):
-        if rows.shape[-1] != width:
-            raise InputError(
-                f"This coder {verb} activations {width} wide, but the site's are {rows.shape[-1]} "
-                "wide. Use it on the model and site that it was trained on."
-            )
+def _blocks(coder: Coder | Transcoders | None, reads: Sites, writes: Sites) -> Iterator[Block]:
+    first = 0
+    for layer, one in enumerate([] if coder is None else blocks_of(coder)):
+        config = one.config
+        latents = range(first, first := first + config.n_learned_features)
+        own_reads = reads[layer : layer + len(config.input_widths)]
+        yield Block(one, latents, own_reads, writes[layer : layer + len(config.output_widths)])
+
+
+class _Hooks:
+    """Carries each block's reading from the sites that it reads to those that it writes.
+
+    A reading ends when the pass has been to all its sites. If a pass stops short, the next one
+    comes to a site for the second time, and that starts a new reading.
+    """
+
+    def __init__(
+        self, blocks: list[Block], rewrite: Callable[[Splice], Tensor], positions: Positions
+    ) -> None:
+        self._readings = list(map(Reading, blocks))
+        self._rewrite, self._positions = rewrite, positions
+
+    def visit(self, site: Site, name: str, is_written: bool, value: Tensor) -> Tensor:
+        where = marks(self._positions, site, value)
+        rows = _widened(value[where])
+        readers = self._at(name, lambda block: block.reads)
+        if is_written:
+            writers = self._at(name, lambda block: block.writes)
+            for number in readers.keys() & writers.keys():
+                self._read(number, readers.pop(number), rows)
+            at = Splice(name, rows, where, [self._write(*one, rows) for one in writers.items()])
+            new = self._rewrite(at).to(value)
+            if not new.isfinite().all() and rows.isfinite().all():
+                raise InputError(
+                    f"The new activations at {name!r} overflow {value.dtype}. Steer by smaller "
+                    "amounts, or run the model in float32."
+                )
+            value, rows = value.index_put((where,), new), _widened(new)
+        # A block that only reads this site sees what the model goes on with.
+        for number, place in readers.items():
+            self._read(number, place, rows)
+        self._readings = [Reading(one.block) if one.finished else one for one in self._readings]
+        return value
+
+    def _at(self, name: str, sites_of: Callable[[Block], Sites]) -> dict[int, int]:
+        """By block, the place of `name` among its sites."""
+        return {
+            number: place
+            for number, reading in enumerate(self._readings)
+            for place, site in enumerate(sites_of(reading.block))
+            if site is not None and _plain(site) == _plain(name)
+        }
+
+    def _read(self, number: int, place: int, rows: Tensor) -> None:
+        reading = self._current(number, repeated=place in self._readings[number].rows)
+        _check_width(reading.block.coder, "takes", place, rows)
+        reading.rows[place] = rows
+
+    def _write(self, number: int, part: int, rows: Tensor) -> tuple[Reading, int]:
+        reading = self._current(number, repeated=part in self._readings[number].written)
+        coder, _, reads, writes = reading.block
+        _check_width(coder, "gives", part, rows)
+        for place, read in reading.rows.items():
+            if len(read) != len(rows):
+                raise InputError(
+                    f"This pass has {len(read)} rows at {reads[place]!r} and {len(rows)} at "
+                    f"{writes[part]!r}. Choose sites that both have one row for each token."
+                )
+        reading.written.add(part)
+        return reading, part
+
+    def _current(self, number: int, *, repeated: bool) -> Reading:
+        if repeated:
+            self._readings[number] = Reading(self._readings[number].block)
+        return self._readings[number]
+
+
+def _check_width(coder: Coder, verb: str, place: int, rows: Tensor) -> None:
+    config = coder.config
+    width = (config.input_widths if verb == "takes" else config.output_widths)[place]
+    if rows.shape[-1] != width:
+        raise InputError(
+            f"This {config.kind} {verb} activations {width} wide, but the site's are "
+            f"{rows.shape[-1]} wide. Use it on the model and site that it was trained on."
+        )
+
+
+def _plain(site: str) -> str:
+    """A site is its module's output by default, so it has two names."""
+    return site.removesuffix(":output")
 
 
 def _widened(rows: Tensor) -> Tensor:

@@ -1,36 +1,36 @@
-"""`steer`: splice an SAE into a model, and edit its latents or any direction."""
+"""`steer`: splice a coder into a model, and edit its latents or any direction."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from numbers import Integral, Real
-from pathlib import Path
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hookline import models
 from hookline._files import PathLike
+from hookline.analysis.attaching import Attachment, attach, latent_number
 from hookline.analysis.positions import OrdinaryPositions
-from hookline.analysis.splice import Splice, check_one_site, splice
-from hookline.coders import SparseAutoencoder
-from hookline.coders.applying import as_sae, check_fits
+from hookline.analysis.splice import Splice, splice
+from hookline.coders import AnyCoder, Coder, Crosscoder, Transcoders
+from hookline.coders.applying import as_coder, check_whole
 from hookline.data.tokens import special_ids
 from hookline.errors import InputError
 from hookline.hooks.paths import ModelLike, as_module
-from hookline.parallel import unwrap
 
-Target = Any  # A latent's number, or a direction of shape (width,).
+Target = Any  # A latent's number, a set's (layer, latent), or a direction of shape (width,).
 Amounts = Mapping[Target, float] | Iterable[tuple[Target, float]]
 
 
 @contextmanager
 def steer(
     model: ModelLike,
-    sae: SparseAutoencoder | PathLike | None = None,
+    sae: AnyCoder | PathLike | None = None,
     site: str | None = None,
     *,
+    writes: str | None = None,
     add: Amounts = (),
     clamp: Amounts = (),
     ablate: Iterable[Target] = (),
@@ -38,46 +38,36 @@ def steer(
     skip_first: bool = True,
     skip_tokens: Iterable[int] | None = None,
 ) -> Iterator[None]:
-    """Within the block, every pass of `model` is edited at `site` (by default the SAE's own).
+    """Within the block, every pass of `model` is edited at the sites that the coder writes.
 
     Args:
-        add: Amounts to add, by target. A target is a latent's number, or a vector such as a
-            probe's direction, which needs no SAE and counts in multiples of itself.
+        sae: Any coder, or a set of transcoders. A crosscoder edits its sites in this model.
+        site: The site that the coder reads, by default its own. For a crosscoder, the only one to
+            edit: its name, or its number and name as in "1/layers.3".
+        writes: The site that a transcoder predicts, by default its own.
+        add: Amounts to add, by target. A target is a latent's number, (layer, latent) in a set, or
+            a vector such as a probe's direction, which needs no coder and counts in multiples of
+            itself.
         clamp: Values to hold targets at.
         ablate: Targets to hold at zero.
-        error_term: Keep what the SAE fails to reconstruct, so that only the edits change anything.
-            Without it the model goes on from the reconstruction.
+        error_term: Keep what the coder fails to reconstruct, so that only the edits change
+            anything. Without it the model goes on from the reconstruction.
         skip_first: Leave each sequence's first position alone. Collection leaves it out, and in
-            most language models it is far larger than anything that the SAE has seen.
+            most language models it is far larger than anything that the coder has seen.
         skip_tokens: Token ids to leave alone. By default the special ones: the tokenizer's for
             what `load_model` returns, and those in the model's config for a bare module.
     """
     if skip_tokens is None and isinstance(model, models.LoadedModel) and model.kind == "text":
         skip_tokens = model.tokenizer and special_ids(model.tokenizer)
-    model = as_module(model)
-    sae = None if sae is None else as_sae(sae)
-    site = _choose_site(model, sae, site)
+    coder = None if sae is None else as_coder(sae)
+    sites = attach(model, coder, site, writes)
     edits = [_Edit(target, amount, False) for target, amount in _pairs(add, "add")]
     edits += [_Edit(target, value, True) for target, value in _pairs(clamp, "clamp")]
-    edits += [_Edit(target, 0.0, True) for target in _targets(ablate)]
-    change = _Change(sae, edits, error_term)
-    positions = OrdinaryPositions(model, site, skip_first, skip_tokens)
-    with splice(model, sae, change, positions, reads=site):
+    edits += [_Edit(target, 0.0, True) for target in _targets(ablate, coder)]
+    change, module = _Change(coder, sites, edits, error_term), as_module(model)
+    positions = OrdinaryPositions(module, sites.written[0], skip_first, skip_tokens)
+    with splice(module, coder, change, positions, reads=sites.reads, writes=sites.writes):
         yield
-
-
-def _choose_site(model: nn.Module, sae: SparseAutoencoder | None, site: str | None) -> str:
-    if site is None and (sae is None or (site := sae.provenance.site) is None):
-        raise InputError("No SAE says which site to steer. Give one, such as 'transformer.h.2'.")
-    check_one_site(model, site)
-    if sae is not None:
-        name = getattr(unwrap(model), "name_or_path", None) or None
-        if name and Path(name).is_dir():
-            name = str(Path(name).resolve())
-        if sae.provenance.model == type(unwrap(model)).__name__:
-            name = None  # Its store knew the model only by its class.
-        check_fits(sae, sae.config.n_input_features, name, site)
-    return site
 
 
 class _Edit(NamedTuple):
@@ -97,49 +87,70 @@ def _pairs(amounts: Amounts, name: str) -> list[tuple[Target, float]]:
     return checked
 
 
-def _targets(ablate: Any) -> list[Target]:
+def _targets(ablate: Any, coder: AnyCoder | None) -> list[Target]:
     """A lone latent or vector stands for a list of one."""
-    is_vector = getattr(ablate, "ndim", None) == 1 and torch.as_tensor(ablate).is_floating_point()
-    return [ablate] if is_vector or _is_number(ablate) else list(ablate)
+    is_pair = isinstance(coder, Transcoders) and isinstance(ablate, tuple) and _is_pair(ablate)
+    return [ablate] if is_pair or _is_vector(ablate) or _is_number(ablate) else list(ablate)
 
 
 def _is_number(target: Target) -> bool:
     return isinstance(target, Real) or getattr(target, "ndim", None) == 0
 
 
+def _is_pair(target: tuple) -> bool:
+    return len(target) == 2 and all(map(_is_number, target))
+
+
+def _is_vector(target: Target) -> bool:
+    return getattr(target, "ndim", None) == 1 and torch.as_tensor(target).is_floating_point()
+
+
 class _Change:
     """The rewrite of a site's rows (n, width): latents are edited first, then directions."""
 
-    def __init__(self, sae: SparseAutoencoder | None, edits: list[_Edit], error_term: bool) -> None:
-        if sae is not None and sae.config.n_components is not None:
+    def __init__(
+        self, coder: AnyCoder | None, sites: Attachment, edits: list[_Edit], error_term: bool
+    ) -> None:
+        if isinstance(coder, Coder) and coder.config.n_components is not None:
             raise InputError("This SAE has several components. Steer with an SAE of one site.")
-        if sae is None and not error_term:
-            raise InputError("Only an SAE has an error term to leave out. Pass one.")
-        self.sae, self.error_term = sae, error_term
-        self.latents = [self._latent(one) for one in edits if _is_number(one.target)]
-        self.directions = [_direction(one) for one in edits if not _is_number(one.target)]
-        numbers = [one.target for one in self.latents]
-        if twice := [number for number in numbers if numbers.count(number) > 1]:
-            raise InputError(f"Latent {twice[0]} is edited twice. Add, clamp or ablate it once.")
-
-    def _latent(self, one: _Edit) -> _Edit:
-        number = one.target.item() if hasattr(one.target, "item") else one.target
-        if self.sae is None:
-            raise InputError(f"Editing latent {number} needs an SAE. Pass one, or edit a vector.")
-        total = self.sae.config.n_learned_features
-        if not isinstance(number, Integral) or not 0 <= int(number) < total:
-            raise InputError(f"There is no latent {number}. Choose from 0 to {total - 1}.")
-        return one._replace(target=int(number))
+        if coder is None and not error_term:
+            raise InputError(
+                "Only an SAE or another coder has an error term to leave out. Pass one."
+            )
+        if coder is not None and not error_term:
+            check_whole(coder, "Steer with")
+        self.error_term = error_term
+        self.latents: dict[int, _Edit] = {}
+        self.directions: list[_Edit] = []
+        for one in edits:
+            if not _names_a_latent(one.target, coder):
+                self.directions.append(_direction(one))
+            elif coder is None:
+                raise InputError(
+                    f"Editing latent {one.target} needs an SAE or another coder. Pass one, or "
+                    "edit a vector."
+                )
+            elif self.latents.setdefault(latent_number(coder, one.target), one) is not one:
+                raise InputError(
+                    f"Latent {one.target} is edited twice. Add, clamp or ablate it once."
+                )
+        if self.directions and len(sites.written) > 1:
+            raise InputError(
+                f"A vector belongs to one site, and this coder writes {len(sites.written)}. Edit "
+                "it in a block of its own: steer(model, site=...)."
+            )
+        needs_code = not error_term or any(one.holds for one in self.latents.values())
+        if needs_code and isinstance(coder, Crosscoder):
+            _check_code_is_known(sites)
 
     def __call__(self, at: Splice) -> Tensor:
         x = at.outputs
-        if self.sae is not None:
-            numbers = [one.target for one in self.latents]
-            amounts = x.new_tensor([one.amount for one in self.latents]).expand(len(x), -1)
-            if any(one.holds for one in self.latents):
-                holds = x.new_tensor([one.holds for one in self.latents])
-                amounts = amounts - holds * at.activations(numbers)
-            x = at.shifted(numbers, amounts, error_term=self.error_term)
+        edits = {number: one for number, one in self.latents.items() if at.is_written_by(number)}
+        amounts = x.new_tensor([one.amount for one in edits.values()]).repeat(len(x), 1)
+        # Only the blocks with a latent to hold are encoded.
+        if held := {place: n for place, (n, one) in enumerate(edits.items()) if one.holds}:
+            amounts[:, list(held)] -= at.activations(list(held.values()))
+        x = at.shifted(list(edits), amounts, error_term=self.error_term)
         return self._move(x) if self.directions else x
 
     def _move(self, x: Tensor) -> Tensor:
@@ -157,6 +168,25 @@ class _Change:
             missing = x.new_tensor([one.amount for one in held]) - x @ gauges.T
             x = x + missing @ torch.linalg.pinv(gauges).T
         return sum((one.amount * one.target.to(x) for one in self.directions if not one.holds), x)
+
+
+def _names_a_latent(target: Target, coder: AnyCoder | None) -> bool:
+    return not _is_vector(target) if isinstance(coder, Transcoders) else _is_number(target)
+
+
+def _check_code_is_known(sites: Attachment) -> None:
+    """A crosscoder's code needs all its sites, which a pass has only at the last of them."""
+    if None in sites.reads:
+        reason, remedy = "some are in another model", ""
+    elif len(sites.written) > 1:
+        reason, remedy = "a pass has them only at the last", "give that one as site=, "
+    else:
+        return
+    raise InputError(
+        "To clamp or ablate a latent, or to leave out the error term, a crosscoder must read all "
+        f"its sites, and {reason}. Use add, {remedy}or ablate the latent's direction as a vector: "
+        "crosscoder.split(crosscoder.directions[latent]) has one for each site."
+    )
 
 
 def _direction(one: _Edit) -> _Edit:

@@ -14,6 +14,10 @@ from hookline.errors import InputError
 StorePath = Annotated[Path, typer.Argument(metavar="STORE", help="A store's folder.")]
 SaePath = Annotated[str, typer.Argument(metavar="SAE", help="An SAE's folder or hub name.")]
 SaeSite = Annotated[str | None, typer.Option(help="[default: the SAE's own]")]
+ReadSite = Annotated[str | None, typer.Option(help="The site to read. [default: the coder's own]")]
+WrittenSite = Annotated[
+    str | None, typer.Option(help="The site that a transcoder predicts. [default: its own]")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:1... [default: the best present]")

@@ -1,5 +1,6 @@
 """`hookline eval`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,23 +10,28 @@ from hookline._console import is_first_rank
 from hookline.cli._shared import (
     Device,
     Json,
-    SaePath,
-    SaeSite,
-    StorePath,
+    ReadSite,
+    WrittenSite,
     print_json,
     print_table,
+    print_text,
     store_or_array,
 )
 from hookline.defaults import EVALUATION_ROWS, LOSS_TOKENS
+from hookline.errors import InputError
 
 if TYPE_CHECKING:
     from hookline.analysis import Evaluation
 
 
 def evaluate(
-    sae: SaePath,
-    store: StorePath,
-    site: SaeSite = None,
+    sae: Annotated[str, typer.Argument(metavar="CODER", help="A coder's folder or hub name.")],
+    store: Annotated[
+        list[Path],
+        typer.Argument(metavar="STORE...", help="A store's folder, or each of a crosscoder's."),
+    ],
+    site: ReadSite = None,
+    writes: WrittenSite = None,
     rows: Annotated[int, typer.Option(min=1, help="The most rows to use.")] = EVALUATION_ROWS,
     loss_tokens: Annotated[
         int, typer.Option(min=0, help="Tokens for the model's loss; 0 skips it.")
@@ -34,15 +40,19 @@ def evaluate(
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Measure an SAE on a store's held-out documents, or on the rows of a .npy file."""
+    """Measure a coder on a store's held-out documents, or on the rows of a .npy file."""
     from hookline.parallel import choose_device
 
     if not is_first_rank():
         return
+    coder, data = hl.load_coder(sae), [store_or_array(path) for path in store]
+    if len(data) > 1 and not isinstance(coder, hl.Crosscoder):
+        raise InputError("Only a crosscoder reads several stores. Give one.")
     result = hl.evaluate(
-        sae,
-        store_or_array(store),
+        coder,
+        data if len(data) > 1 else data[0],
         site,
+        writes=writes,
         rows=rows,
         loss_tokens=loss_tokens,
         batch_size=batch_size,
@@ -55,6 +65,9 @@ def evaluate(
 
 
 def print_evaluation(result: "Evaluation") -> None:
-    from hookline.analysis.evaluation import in_words
+    from hookline.analysis.figures import in_words, parts_in_words
 
     print_table(in_words(result))
+    if parts := parts_in_words(result):
+        print_text()
+        print_table(parts[1:], parts[0])

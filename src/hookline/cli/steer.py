@@ -1,7 +1,7 @@
 """`hookline steer`: the same prompt continued by the plain model and by the steered one."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,12 +12,16 @@ from hookline.cli._shared import (
     Device,
     Json,
     ModelDtype,
-    SaeSite,
+    ReadSite,
     Seed,
     TrustRemoteCode,
+    WrittenSite,
     print_json,
 )
 from hookline.errors import InputError
+
+if TYPE_CHECKING:
+    from hookline.coders import Provenance
 
 
 def _option(metavar: str, help: str) -> Any:
@@ -26,20 +30,25 @@ def _option(metavar: str, help: str) -> Any:
 
 def steer(
     source: Annotated[
-        str, typer.Argument(metavar="SAE", help="An SAE's folder or hub name, or a probe's folder.")
+        str,
+        typer.Argument(metavar="CODER", help="A coder's folder or hub name, or a probe's folder."),
     ],
     prompt: Annotated[str, typer.Option(help="The text to continue.")] = "I think that",
     add: Annotated[
-        list[str] | None, _option("LATENT=AMOUNT", "Add to a latent, or along a probe's label.")
+        list[str] | None,
+        _option("LATENT=AMOUNT", "Add to a latent (3/127 in a set), or along a probe's label."),
     ] = None,
     clamp: Annotated[list[str] | None, _option("LATENT=VALUE", "Hold one at a value.")] = None,
     ablate: Annotated[list[str] | None, _option("LATENT", "Hold one at zero.")] = None,
-    error_term: Annotated[bool, typer.Option(help="Keep what the SAE cannot reconstruct.")] = True,
+    error_term: Annotated[
+        bool, typer.Option(help="Keep what the coder cannot reconstruct.")
+    ] = True,
     tokens: Annotated[int, typer.Option(min=1, help="The most new tokens.")] = 40,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.7,
     seed: Seed = 0,
-    model: Annotated[str | None, typer.Option(help="[default: the SAE's own]")] = None,
-    site: SaeSite = None,
+    model: Annotated[str | None, typer.Option(help="[default: the coder's own]")] = None,
+    site: ReadSite = None,
+    writes: WrittenSite = None,
     model_dtype: ModelDtype = None,
     device: Device = None,
     as_json: Json = False,
@@ -58,20 +67,23 @@ def steer(
         return
     if system is not None and not chat:
         raise InputError("Only a conversation has a system prompt. Add --chat.")
-    sae, origin, target = _open(source)
+    coder, origin, target = _open(source, model, site)
     edits: dict[str, Any] = {
         "add": [_split(text, "--add", target) for text in add or ()],
         "clamp": [_split(text, "--clamp", target) for text in clamp or ()],
         "ablate": [target(text) for text in ablate or ()],
     }
-    if (name := model or origin.model) is None or (site := site or origin.site) is None:
+    site = site or (origin.site if coder is None else None)
+    if (name := model or origin.model) is None or not (site or origin.site or origin.sources):
         raise InputError(f"{source} does not name its model and site. Give --model and --site.")
     if model is None and origin.store_fingerprint and origin.revision is None:
         raise InputError(
             f"{source} was trained on a {name} in memory, which cannot be loaded again. Save that "
             "and give its folder with --model, or use hookline.steer in Python."
         )
-    revision = None if model else origin.revision
+    # A crosscoder's model is chosen with --model, and is still the one that it was trained on.
+    is_own = model is None or (origin.sources and model == origin.model)
+    revision = origin.revision if is_own else None
     loaded = load_model(
         name,
         device=device,
@@ -80,14 +92,14 @@ def steer(
         trust_remote_code=trust_remote_code,
     )
     options: dict[str, Any] = {"max_new_tokens": tokens, "temperature": temperature, "seed": seed}
-    sae = sae and sae.to(training_device(loaded.device))
+    coder = None if coder is None else coder.to(training_device(loaded.device))
     sent: Any = prompt
     if chat:
         turns = {"system": system, "user": prompt}
         sent = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
         # Turn markers are steered, since collection keeps them.
         edits["skip_tokens"] = wrapping(loaded.need_tokenizer())[0]
-    with hl.steer(loaded, sae, site, error_term=error_term, **edits):
+    with hl.steer(loaded, coder, site, writes=writes, error_term=error_term, **edits):
         steered = loaded.generate(sent, **options)
     plain = loaded.generate(sent, **options)
 
@@ -98,24 +110,55 @@ def steer(
         say("Nothing was edited, so the texts are the same. Try --add, --clamp or --ablate.")
     if as_json:
         texts = {"prompt": prompt, "plain": plain, "steered": steered}
-        print_json({"model": loaded.name, "site": site, **texts, **asked, "error_term": error_term})
+        place = {"model": loaded.name, "site": site or origin.site}
+        print_json({**place, **texts, **asked, "error_term": error_term})
     else:
         heading = f"Steered ({', '.join(changes) or 'no edit'})"
         _print_side_by_side(f"{prompt}\n\n" if chat else prompt, {"Plain": plain, heading: steered})
 
 
-def _open(source: str) -> tuple[Any, Any, Callable[[str], Any]]:
-    """The SAE (None for a probe), its provenance, and what a target's name stands for."""
+def _open(
+    source: str, model: str | None, site: str | None
+) -> tuple[Any, "Provenance", Callable[[str], Any]]:
+    """The coder (None for a probe), its provenance, and what a target's name stands for."""
     from hookline.coders import Provenance
+    from hookline.coders.kinds import blocks_of
     from hookline.pages.probe_folder import PLOT
     from hookline.probes.probe import CONFIG, Probe
 
     # A folder of several probes has their plot. Probe.load refuses it, and names the choices.
     if not any((as_path(source) / name).exists() for name in (CONFIG, PLOT)):
-        sae = hl.SparseAutoencoder.load(source)
-        return sae, sae.provenance, _latent
+        coder = hl.load_coder(source)
+        origin = _of_one_model(blocks_of(coder)[0].provenance, model, site)
+        return coder, origin, _latent_of_set if isinstance(coder, hl.Transcoders) else _latent
     probe = Probe.load(source)
     return None, Provenance(model=probe.as_dict()["model"], site=probe.site), probe.direction
+
+
+def _of_one_model(origin: "Provenance", model: str | None, site: str | None) -> "Provenance":
+    """A crosscoder's provenance, with the model that `--model` or a numbered `--site` chooses."""
+    if not origin.sources:
+        return origin
+    named = {f"{number}/{one.site}": one for number, one in enumerate(origin.sources)}
+    sources = [named[site]] if site in named else origin.sources
+    found = {(one.model, one.revision) for one in sources if model in (None, one.model)}
+    if len(found) > 1:
+        choices = ", ".join(f"{name} ({one.model})" for name, one in named.items())
+        raise InputError(
+            "This crosscoder is of several models. Choose the one to steer with --model, or give "
+            f"--site one of: {choices}."
+        )
+    name, revision = found.pop() if found else (None, None)
+    return origin.model_copy(update={"model": name, "revision": revision})
+
+
+def _latent_of_set(text: str) -> tuple[int, int]:
+    layer, _, latent = text.partition("/")
+    if not (layer.isdecimal() and latent.isdecimal()):
+        raise InputError(
+            f"{text!r} is not a latent of a set. Give its layer and its number, as in 3/127."
+        )
+    return int(layer), int(latent)
 
 
 def _latent(text: str) -> int:

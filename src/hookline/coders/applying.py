@@ -103,10 +103,19 @@ def check_fits(coder: Coder, width: int, model: str | None = None, site: str | N
     check_origin(coder, (coder.provenance.model, coder.provenance.site), (model, site))
 
 
+def check_whole(coder: Coder | Transcoders, verb: str) -> None:
+    """Refuse one layer of a cross-layer set, where a whole prediction is needed."""
+    if isinstance(coder, Coder) and coder.config.cross_layer:
+        raise InputError(
+            "This transcoder is one layer of a cross-layer set, where a site's prediction is the "
+            f"sum over several layers. {verb} the whole set, or the folder that holds its layers."
+        )
+
+
 def check_origin(coder: Coder, trained: _Place, used: _Place) -> None:
     """Warn about another model or site."""
     for what, before, now in zip(("model", "site"), trained, used, strict=True):
-        if now is not None and before is not None and not _same(what, before, now):
+        if now is not None and before is not None and not is_same(what, before, now):
             warnings.warn(
                 f"This {coder.config.kind} was trained on {what} {before!r} and is being used on "
                 f"{now!r}, where its latents may mean nothing.",
@@ -138,7 +147,7 @@ def check_pooling(coder: Coder, store: Store) -> None:
     )
 
 
-def _same(what: str, first: str, second: str) -> bool:
+def is_same(what: str, first: str, second: str) -> bool:
     """Hub names may lack their owner (`gpt2`), and a site is its module's output by default."""
     if what == "site":
         return first.removesuffix(":output") == second.removesuffix(":output")

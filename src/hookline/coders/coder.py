@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from hookline._display import one_line
 from hookline._tensors import as_tensor
 from hookline.coders.architectures import Architecture, architecture_named
-from hookline.coders.config import CoderConfig, Provenance, TranscoderConfig
+from hookline.coders.config import CoderConfig, Provenance, TranscoderConfig, spans
 from hookline.coders.normalising import normalised, row_units
 from hookline.errors import InputError
 from hookline.kernels import Code, Kernels
@@ -200,13 +200,19 @@ class Coder(nn.Module):
         )
         return Code(indices, values, n_latents)
 
-    def decode_sparse(self, code: Code, *, like: Tensor | None = None) -> Tensor:
-        """What `decode` gives for `code.to_dense()`."""
+    def decode_sparse(
+        self, code: Code, *, like: Tensor | None = None, part: int | None = None
+    ) -> Tensor:
+        """What `decode` gives for `code.to_dense()`, or only the `part`-th site that it writes."""
         if not isinstance(code, Code) or code.n_latents != self.config.n_learned_features:
             kind = self.config.kind
             raise InputError(f"decode_sparse takes a code from this {kind}'s encode_sparse.")
         values = self._checked(code.values, code.values.shape[-1], "codes").to(self.tied_bias)
-        weights = self.decoder.weight.view(-1, *self.decoder.weight.shape[-2:])
+        sites = spans(self.config.output_widths)
+        if part is not None and part not in range(len(sites)):
+            raise InputError(f"There is no part {part}. Choose from 0 to {len(sites) - 1}.")
+        span = slice(0, self.config.output_width) if part is None else sites[part]
+        weights = self.decoder.weight.view(-1, *self.decoder.weight.shape[-2:])[:, span]
         by_component = (-1, len(weights), values.shape[-1])
         indices = code.indices.to(values.device).reshape(by_component)
         parts = []
@@ -218,8 +224,10 @@ class Coder(nn.Module):
                 values.reshape(by_component)[:, component],
             )
             parts.append(embedding_bag(places, table, mode="sum", per_sample_weights=factors))
-        decoded = torch.stack(parts, 1).view(*values.shape[:-1], self.config.output_width)
-        return self._completed(decoded + self.tied_bias, like).to(code.values.device)
+        decoded = torch.stack(parts, 1).view(*values.shape[:-1], weights.shape[1])
+        decoded = decoded + self.tied_bias[..., span]
+        # A skip adds to the first site alone.
+        return (decoded if part else self._completed(decoded, like)).to(code.values.device)
 
     def _completed(self, decoded: Tensor, like: Tensor | None) -> Tensor:
         """Add what depends on the rows that were encoded, and not on their code."""

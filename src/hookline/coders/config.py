@@ -102,6 +102,11 @@ class CoderConfig(pydantic.BaseModel, frozen=True, extra="forbid"):
     def has_skip(self) -> bool:
         return False
 
+    @property
+    def cross_layer(self) -> bool:
+        """Whether this is one layer of a cross-layer set, which predicts only as a whole."""
+        return False
+
 
 class SparseAutoencoderConfig(CoderConfig, frozen=True):
     """A coder that reconstructs its own input."""
@@ -116,6 +121,8 @@ class TranscoderConfig(CoderConfig, frozen=True):
     """Whether a linear map of the input is added to the prediction."""
     later_widths: tuple[Count, ...] = ()
     """In a cross-layer set, the widths of the later layers' sites, which the latents write too."""
+    earlier_layers: Annotated[int, pydantic.Field(ge=0)] = 0
+    """In a cross-layer set, how many layers come before this one. They write its site too."""
     input_norm: Literal["rms", "layer"] | None = None
     """A norm without gain or bias that the input passes first. Some published ones have it."""
     norm_epsilon: Annotated[float, pydantic.Field(gt=0, le=1)] = 1e-6
@@ -130,6 +137,10 @@ class TranscoderConfig(CoderConfig, frozen=True):
     @property
     def has_skip(self) -> bool:
         return self.skip
+
+    @property
+    def cross_layer(self) -> bool:
+        return bool(self.later_widths or self.earlier_layers)
 
 
 class CrosscoderConfig(CoderConfig, frozen=True):

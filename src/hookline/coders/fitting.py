@@ -11,6 +11,7 @@ from hookline._tensors import as_tensor
 from hookline.coders.applying import check_origin, check_pooling
 from hookline.coders.coder import Coder
 from hookline.coders.config import Source
+from hookline.coders.kinds import Transcoders
 from hookline.errors import InputError
 from hookline.store import Column, Store, as_store
 from hookline.store.aligned import SideBySide, check_aligned
@@ -90,7 +91,44 @@ def fit(
         if part.store is not None:
             check_origin(coder, trained, (part.store.provenance.model, part.site))
             check_pooling(coder, part.store)
+    if config.kind == "transcoder" and written and written[0].store is not None:
+        check_origin(coder, (None, coder.writes[0]), (None, written[0].site))
     return Fitted(reads, written)
+
+
+def check_sites_known(coders: Transcoders, site: str | None, writes: str | None) -> None:
+    """A set is used only at its own sites."""
+    if site is not None or writes is not None:
+        raise InputError("Each transcoder of a set has its own sites. Leave site and writes out.")
+    if len(coders.sites) < 2 * len(coders):
+        raise InputError(
+            "Some of these transcoders do not name their sites. Give each a provenance with "
+            "site= and writes=."
+        )
+
+
+def fit_set(
+    coders: Transcoders,
+    data: Any,
+    site: str | None = None,
+    writes: str | None = None,
+    *,
+    positions: bool = False,
+) -> Fitted:
+    """As `fit`, with a part that is read and a part that is written for each layer."""
+    check_sites_known(coders, site, writes)
+    data = _opened(data)
+    if not isinstance(data, Store | Mapping):
+        raise InputError("A set reads several sites. Give a store, or a dict of tensors by site.")
+    if missing := [name for name in coders.sites if _spelt_as_in(data, name) not in data]:
+        raise InputError(
+            f"There are no rows for {len(missing)} of this set's sites, such as {missing[0]!r}. "
+            "Collect them all, with sites=coders.sites."
+        )
+    layers = [fit(layer, data, positions=positions) for layer in coders]
+    fitted = Fitted([one.reads[0] for one in layers], [one.writes[0] for one in layers])
+    _check_lengths(fitted.reads)
+    return fitted
 
 
 def parts_in(sources: Sequence[Any]) -> list[Part]:

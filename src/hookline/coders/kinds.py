@@ -91,6 +91,15 @@ class Transcoders(nn.Module):
                     "layer(s), which are not those after it in this set. Give all the layers of "
                     "a cross-layer transcoder, in order."
                 )
+            if layer.config.earlier_layers not in (0, number):
+                raise InputError(
+                    f"Transcoder {number} was layer {layer.config.earlier_layers} of a cross-layer "
+                    "set, whose earlier layers write its site too. Give all of them, in order."
+                )
+        if self.cross_layer:
+            # Nothing else shows that the last layer, taken out of the set, is only a part.
+            for number, layer in enumerate(self):
+                layer.config = layer.config.model_copy(update={"earlier_layers": number})
         written = [layer.writes[0] for layer in self if layer.writes[0]]
         if twice := [site for site in written if written.count(site) > 1]:
             raise InputError(f"Two of these transcoders predict {twice[0]!r}. Give one of them.")
@@ -106,7 +115,7 @@ class Transcoders(nn.Module):
 
     @property
     def cross_layer(self) -> bool:
-        return any(layer.config.later_widths for layer in self)
+        return any(layer.config.cross_layer for layer in self)
 
     @property
     def sites(self) -> list[str]:

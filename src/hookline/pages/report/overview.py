@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hookline._files import PathLike
-from hookline.analysis.evaluation import Evaluation, in_words
+from hookline.analysis.figures import Evaluation, in_words
 from hookline.analysis.examples import Examples
 from hookline.coders import SparseAutoencoder
 from hookline.pages.plots import histogram_plot, line_plot
