@@ -53,6 +53,9 @@ class SparseAutoencoder(Coder):
         """
         given = _one_of(source=source, file_path=file_path)
         coder = formats.load(given, normalise, one_file=file_path is not None)
+        if isinstance(coder, list) or coder.config.kind != "SAE":
+            kind = "set of transcoders" if isinstance(coder, list) else coder.config.kind
+            raise InputError(f"{given} holds a {kind}, not an SAE. Open it with load_coder.")
         if component_idx is None:
             return cls._of(coder)
         number, count = (

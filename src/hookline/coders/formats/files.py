@@ -1,4 +1,4 @@
-"""Reading and writing weights: a config file and a safetensors file, replaced as a pair."""
+"""Reading and writing weights: a config file and its safetensors files, replaced together."""
 
 import filecmp
 import os
@@ -6,7 +6,7 @@ import re
 import shutil
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -14,7 +14,7 @@ import pydantic
 import safetensors.torch
 from torch import Tensor
 
-from hookline._files import TEMPORARY_SUFFIX, claim_folder, sync, writing
+from hookline._files import TEMPORARY_SUFFIX, check_folder, claim_folder, sync, writing
 from hookline._sealed import file_checksum
 from hookline.errors import DamagedFileError, InputError
 
@@ -94,35 +94,61 @@ def check_shapes(
 
 @contextmanager
 def saving(
-    folder: Path, config: str, weights: str, what: str, *, overwrite: bool
+    folder: Path, config: str, weights: str | tuple[str, ...], what: str, *, overwrite: bool
 ) -> Iterator[Path]:
-    """Yield a draft folder, whose two files then move to `folder`.
+    """Yield a draft folder, whose files then move to `folder`, with `config` last.
 
-    `folder` must be new, empty, or hold such a pair already. Replacing a different pair needs
-    `overwrite`.
+    `weights` names the other file, or has patterns for a set's many. `folder` must be new, empty,
+    or hold such files already. Replacing different ones needs `overwrite`.
     """
-    present = [name for name in (config, weights) if (folder / name).exists()]
+    patterns = (weights,) if isinstance(weights, str) else weights
+    present, is_whole = _matching(folder, patterns), (folder / config).exists()
     # One name does not show whose folder it is: several libraries call their config cfg.json, and
     # SAEs and probes both use weights.safetensors. Weights with no JSON file beside them are ours
     # all the same, left by a crash before the config was moved in.
-    ours = weights in present and (config in present or not any(folder.glob("*.json")))
+    ours = bool(present) and (is_whole or not any(folder.glob("*.json")))
     claim_folder(folder, what, lambda entry: ours)
+    present = [config, *present] if is_whole else present
     with _draft(folder) as draft:
         yield draft
-        changed = [n for n in present if not filecmp.cmp(draft / n, folder / n, shallow=False)]
+        written = [*_matching(draft, patterns), config]
+        surplus = [name for name in present if name not in written]
+        if surplus and not is_whole:
+            # Without a config, nothing shows that these files are an earlier set's.
+            check_folder(folder, what)
+        changed = surplus or [
+            name for name in present if not filecmp.cmp(draft / name, folder / name, shallow=False)
+        ]
         if changed and not overwrite:
             raise InputError(
                 f"{folder} already holds a different {changed[0]}, so {what} was not written "
                 "there. Choose a new folder, or replace it with overwrite=True (--overwrite)."
             )
-        for name in (weights, config):
+        for name in written:
             sync(draft / name)
-        if changed:
-            # Remove the old config first, so that a crash cannot leave it beside the new weights.
-            (folder / config).unlink(missing_ok=True)
-        for name in (weights, config):
+        # Remove the old configs first, so that a crash cannot leave one beside the new weights.
+        for name in present if changed else ():
+            if name in surplus or not name.endswith(".safetensors"):
+                (folder / name).unlink(missing_ok=True)
+        for emptied in {(folder / name).parent for name in surplus}:
+            with suppress(OSError):
+                emptied.rmdir()
+        for name in written:
+            (folder / name).parent.mkdir(exist_ok=True)
             (draft / name).replace(folder / name)
-            sync(folder)
+            sync((folder / name).parent)
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[str]:
+    """In the order of the patterns, and leaving out other processes' drafts."""
+    found = (file for pattern in patterns for file in sorted(folder.glob(pattern)))
+    names = (str(file.relative_to(folder)) for file in found)
+    return [name for name in names if TEMPORARY_SUFFIX not in name]
+
+
+def numbered(name: str) -> tuple[str, ...]:
+    """Patterns for `name` with a layer's number for its `{}`. A `*` would match far more."""
+    return tuple(name.format("[0-9]" * digits) for digits in (1, 2, 3))
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 from typing import BinaryIO, cast, get_args
 
@@ -29,7 +29,7 @@ from hookline.coders.formats.weights import REMEDY
 from hookline.coders.normalising import Normalise
 from hookline.errors import DamagedFileError, InputError
 
-_READERS = {
+_READERS: dict[str, Callable[[Path], Coder | list[Coder]]] = {
     native.CONFIG: native.read,
     sets.CONFIG: sets.read,
     checkpoint.MANIFEST: checkpoint.read,
@@ -45,8 +45,8 @@ _SINGLE_FILES = (gemma_scope.WEIGHTS_2, dictionary_learning.WEIGHTS, llama_scope
 
 def load(
     source: PathLike | BinaryIO, normalise: str | None = None, *, one_file: bool = False
-) -> Coder:
-    """Read an SAE of any known format from a folder, a file, an open file or a hub name.
+) -> Coder | list[Coder]:
+    """Read a coder, or a set's layers, from a folder, a file, an open file or a hub name.
 
     With `one_file`, a file holds the whole SAE, even if it is named as part of a folder's.
     """
@@ -54,13 +54,16 @@ def load(
         return _read(source, one_file)
     check_choice("normalise", normalise, ["none", *get_args(Normalise)])
     with warnings.catch_warnings(action="ignore", category=saelens.UnknownCentringWarning):
-        coder = _read(source, one_file)
+        found = _read(source, one_file)
     how = None if normalise == "none" else normalise
-    coder.config = coder.config.model_copy(update={"normalise": how})
-    return coder
+    if isinstance(found, Coder) and found.config.kind == "SAE":
+        found.config = found.config.model_copy(update={"normalise": how})
+    elif how:
+        raise InputError(f"normalise is for SAEs, and {source} is not one. Leave it out.")
+    return found
 
 
-def _read(source: PathLike | BinaryIO, one_file: bool) -> Coder:
+def _read(source: PathLike | BinaryIO, one_file: bool) -> Coder | list[Coder]:
     if hasattr(source, "read"):
         return _read_weights(cast(BinaryIO, source))
     path = as_path(source)
@@ -104,7 +107,7 @@ def _read_weights(source: Path | BinaryIO) -> Coder:
     return state_dict.parse(content, path)
 
 
-def _read_folder(folder: Path) -> Coder:
+def _read_folder(folder: Path) -> Coder | list[Coder]:
     names = sorted(entry.name for entry in folder.iterdir())
     for name, read in _READERS.items():
         if name in names:

@@ -9,11 +9,13 @@ import pydantic
 from hookline._sealed import file_checksum, read_sealed, write_sealed
 from hookline.coders.coder import Coder
 from hookline.coders.formats import native
+from hookline.coders.formats.files import numbered
 from hookline.coders.formats.weights import REMEDY
 from hookline.errors import DamagedFileError
 
 CONFIG = "transcoders.json"
 VERSION = 1
+FILES = (*numbered(f"layer_{{}}/{native.WEIGHTS}"), *numbered(f"layer_{{}}/{native.CONFIG}"))
 
 
 class _Manifest(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -38,6 +40,15 @@ def describe(folder: Path, n_layers: int) -> None:
     """Make a set of the layers that are in `folder`."""
     configs = [layer_folder(folder, number) / native.CONFIG for number in range(n_layers)]
     write_sealed(folder / CONFIG, _Manifest(layers=list(map(file_checksum, configs))))
+
+
+def is_described(folder: Path) -> bool:
+    """Whether `folder` has an intact list of layers."""
+    try:
+        read_sealed(folder / CONFIG, _Manifest, version=VERSION, remedy="")
+    except DamagedFileError:
+        return False
+    return True
 
 
 def read(folder: Path, remedy: str = REMEDY, *, mapped: bool = False) -> list[Coder]:

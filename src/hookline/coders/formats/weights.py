@@ -1,4 +1,4 @@
-"""From named tensors to an autoencoder, with every shape checked first."""
+"""From named tensors to a coder, with every shape checked first."""
 
 from collections.abc import Mapping
 from functools import reduce
@@ -12,7 +12,7 @@ from hookline.coders.config import CoderConfig, Provenance, shapes_of
 from hookline.coders.formats.files import check_shapes
 from hookline.errors import DamagedFileError, InputError
 
-REMEDY = "Restore the SAE from a copy, download it again or train it again."
+REMEDY = "Restore the files from a copy, download them again or train again."
 
 
 def not_finite(weights: Mapping[str, Tensor]) -> str | None:
@@ -24,12 +24,13 @@ def not_finite(weights: Mapping[str, Tensor]) -> str | None:
     return None
 
 
-def check_finite(sae: Coder) -> None:
+def check_finite(coder: Coder) -> None:
     """Refuse to save what could not be loaded."""
-    if name := not_finite(sae.state_dict()):
+    if name := not_finite(coder.state_dict()):
         raise InputError(
-            f"The SAE's {name} holds NaN or infinity, so it was not saved. If it overflowed "
-            "float16, use bfloat16 or float32; if training diverged, lower the learning rate."
+            f"The {coder.config.kind}'s {name} holds NaN or infinity, so it was not saved. If it "
+            "overflowed float16, use bfloat16 or float32; if training diverged, lower the learning "
+            "rate."
         )
 
 
@@ -39,7 +40,7 @@ def assemble(
     path: Path,
     provenance: Provenance | None = None,
 ) -> Coder:
-    """The autoencoder with these weights, which have Hookline's names and came from `path`."""
+    """The coder with these weights, which have Hookline's names and came from `path`."""
     check_shapes(weights, shapes_of(config), path, REMEDY)
     if name := not_finite(weights):
         raise DamagedFileError(f"{path} holds NaN or infinity in {name}. {REMEDY}")
