@@ -119,3 +119,12 @@ def hooked(model, path, call):
     ):
         call()
     return seen[0][0] if isinstance(seen[0], tuple) else seen[0]
+
+
+def build_causal(family, **changes):
+    """A random language model of this `model_type`, with weights large enough to matter."""
+    with quiet():
+        config = transformers.AutoConfig.for_model(
+            family, **GROUPED, initializer_range=0.3, **changes
+        )
+        return transformers.AutoModelForCausalLM.from_config(config).eval()
