@@ -6,3 +6,4 @@ RUN_TOKENS = 200_000
 EVALUATION_ROWS = 250_000
 LOSS_TOKENS = 8192
 REPORT_LATENTS = 16_384  # The most on one page.
+REPORT_SET_LATENTS = 32_768  # The most on the page of a set, over all its layers.

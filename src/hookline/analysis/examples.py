@@ -1,7 +1,8 @@
 """Where each latent fires, from one streaming pass over a store."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,16 +10,23 @@ from numpy import ndarray
 
 from hookline._console import progress
 from hookline._files import PathLike
+from hookline.analysis.numbering import Latent, Numbering
 from hookline.analysis.picks import AFTER, BEFORE, BINS, Picks, Search
-from hookline.coders import SparseAutoencoder
-from hookline.coders.applying import as_sae, fitting_column, placed
+from hookline.coders import AnyCoder, Coder, Crosscoder, Transcoders
+from hookline.coders.applying import as_coder, placed
+from hookline.coders.fitting import Fitted, Part, fit, fit_set
+from hookline.coders.kinds import blocks_of
 from hookline.errors import InputError
 from hookline.kernels import kernels_for
 from hookline.parallel import training_device
 from hookline.store import Store, as_store
+from hookline.store.aligned import SideBySide
 
 _BATCH_NUMBERS = 1 << 25  # Rows times latents.
 _BATCH_ROWS = 8192
+
+Stores = Store | PathLike | Sequence[Any]
+"""A store. For a crosscoder, also a list of its stores or of (store, site) pairs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +34,13 @@ class Examples:
     """What `find_examples` found. Arrays follow `latents`, except `density`, which covers all."""
 
     store: Store
+    """The first one that the coder reads. Its tokens and documents describe the rows."""
     site: str
-    density: ndarray
-    """The share of rows on which each of the SAE's latents is above zero."""
+    """The first one that the coder reads."""
+    numbering: Numbering
     latents: ndarray
+    density: ndarray
+    """The share of rows on which each of the coder's latents is above zero."""
     histogram: ndarray
     """(latents, BINS): bin i counts activations above zero in [i, i + 1) * `bin_width`."""
     bin_width: ndarray
@@ -41,11 +52,11 @@ class Examples:
 
 
 def find_examples(
-    sae: SparseAutoencoder,
-    store: Store | PathLike,
+    sae: AnyCoder,
+    store: Stores,
     site: str | None = None,
     *,
-    latents: Iterable[int] | None = None,
+    latents: Iterable[Latent] | None = None,
     top: int = 10,
     spread: int = 6,
     device: str | torch.device | None = None,
@@ -54,63 +65,87 @@ def find_examples(
 
     Memory grows with the number of latents, not of rows. The store's checksums are left unread.
     """
-    store, sae = as_store(store), as_sae(sae)
-    column = fitting_column(sae, store, site)
-    total = count_latents(sae)
-    chosen = choose_latents(range(total) if latents is None else latents, total)
+    coder = as_coder(sae)
+    numbering, (store, reads) = Numbering(coder), stored_inputs(coder, store, site)
+    chosen = np.arange(numbering.starts[-1]) if latents is None else numbering.choose(latents)
     if top < 1 or not 1 <= spread <= BINS:
         raise InputError(f"top must be at least 1 and spread 1 to {BINS}, not {top} and {spread}.")
-    sae = placed(sae, training_device(device), torch.float32)
-    before, after = (BEFORE, AFTER) if "token" in store else (0, 0)
+    blocks, found = blocks_of(coder), []
+    # Each layer of a set reads a column of its own, so a pass for each reads nothing twice.
+    with progress("Finding examples", len(blocks) * len(store)) as advance:
+        for layer, own in enumerate(numbering.by_layer(chosen)):
+            block = placed(blocks[layer], training_device(device), torch.float32)
+            inputs = Fitted(reads[layer : layer + len(block.config.input_widths)], []).inputs
+            found.append(_search(block, inputs, own, top, spread, "token" in store, advance))
+    return Examples(store, reads[0].site, numbering, chosen, *_joined(found))
+
+
+def stored_inputs(coder: AnyCoder, store: Stores, site: str | None) -> tuple[Store, list[Part]]:
+    """The store that describes the rows, and each site that the coder reads."""
+    if isinstance(coder, Crosscoder) and isinstance(store, list | tuple):
+        fitted = fit(coder, store, site)
+    elif isinstance(store, list | tuple):
+        raise InputError("Only a crosscoder reads several stores. Give one.")
+    elif isinstance(coder, Transcoders):
+        fitted = fit_set(coder, as_store(store), site)
+    else:
+        fitted = fit(coder, as_store(store), site, inputs_only=True)
+    if fitted.store is None or any(part.store is None for part in fitted.reads):
+        raise InputError("Examples are rows of stores, not of tensors. Write a store of each.")
+    return fitted.store, fitted.reads
+
+
+class _Found(NamedTuple):
+    density: ndarray
+    histogram: ndarray
+    bin_width: ndarray
+    top: Picks
+    spread: Picks
+
+
+def _search(
+    block: Coder,
+    inputs: SideBySide,
+    chosen: ndarray,
+    top: int,
+    spread: int,
+    is_text: bool,
+    advance: Callable[[int], object],
+) -> _Found:
+    total, count = block.encoder.weight.shape[:-1].numel(), len(inputs)
+    before, after = (BEFORE, AFTER) if is_text else (0, 0)
     # A batch takes room for each chosen latent. Without TopK, its code may have a slot for any.
-    held = len(chosen) if sae.config.architecture == "topk" else total
-    size = min(max(_BATCH_NUMBERS // held, 256), _BATCH_ROWS, len(store))
+    held = max(len(chosen), 1) if block.config.architecture == "topk" else total
+    size = min(max(_BATCH_NUMBERS // held, 256), _BATCH_ROWS, count)
     search = Search(chosen, total, top, size, before, after)
-    with progress("Finding examples", len(store)) as advance:
-        for start in range(0, len(store), size):
-            stop = min(start + size, len(store))
-            # Encode some rows on either side too, since an example shows its neighbours' values.
-            first = max(start - before, 0)
-            rows, numbers, values = _encode(sae, column[first : stop + after])
-            search.add(rows + first, numbers, values, start, stop)
-            advance(stop - start)
+    for start in range(0, count, size):
+        stop = min(start + size, count)
+        # Encode some rows on either side too, since an example shows its neighbours' values.
+        first = max(start - before, 0)
+        rows, numbers, values = _encode(block, inputs[first : stop + after])
+        search.add(rows + first, numbers, values, start, stop)
+        advance(stop - start)
     bins = search.bins
-    density, widths = search.fired / len(store), np.ldexp(1.0, bins.exponents)
-    return Examples(
-        store, column.name, density, chosen, bins.counts, widths, search.top, bins.sample(spread)
-    )
+    widths = np.ldexp(1.0, bins.exponents)
+    return _Found(search.fired / count, bins.counts, widths, search.top, bins.sample(spread))
 
 
-def count_latents(sae: SparseAutoencoder) -> int:
-    """The latents of several components are numbered one component after another."""
-    return sae.encoder.weight.shape[:-1].numel()
-
-
-def choose_latents(latents: Iterable[int], total: int) -> ndarray:
-    """`latents`, checked and sorted, once each."""
-    if not isinstance(latents, Iterable):
-        raise InputError(f"latents is {latents!r}. Give a list or a range of latents' numbers.")
-    chosen = []
-    for latent in latents:
-        if not isinstance(latent, int | np.integer):
-            latent = latent.item() if isinstance(latent, torch.Tensor) else latent
-        if not isinstance(latent, int | np.integer) or not 0 <= latent < total:
-            raise InputError(f"There is no latent {latent!r}. Choose from 0 to {total - 1}.")
-        chosen.append(latent)
-    if not chosen:
-        raise InputError(f"No latents were chosen. Choose some from 0 to {total - 1}.")
-    return np.unique(np.array(chosen, np.int64))
+def _joined(layers: Sequence[Any]) -> Any:
+    """Arrays, or named tuples of them, laid end to end."""
+    if isinstance(layers[0], ndarray):
+        return np.concatenate(layers)
+    return type(layers[0])(*map(_joined, zip(*layers, strict=True)))
 
 
 @torch.no_grad()
-def _encode(sae: SparseAutoencoder, x: torch.Tensor) -> tuple[ndarray, ...]:
+def _encode(block: Coder, x: torch.Tensor) -> tuple[ndarray, ...]:
     """The rows, latents and values of the activations above zero."""
-    x = x.to(sae.tied_bias)
+    x = x.to(block.tied_bias)
     # On a CPU, training's TopK kernel takes half the time of a plain product and selection.
-    fast = x.is_cpu and sae.config.architecture == "topk"
-    code = sae.encode_sparse(x, kernels=kernels_for(x.device) if fast else None)
+    fast = x.is_cpu and block.config.architecture == "topk"
+    code = block.encode_sparse(x, kernels=kernels_for(x.device) if fast else None)
     # Each component's latents are numbered after those of the component before.
-    firsts = torch.arange(0, count_latents(sae), code.n_latents, device=x.device)[:, None]
+    firsts = code.n_latents * torch.arange(block.config.n_components or 1, device=x.device)[:, None]
     values, latents = code.values.flatten(1), (code.indices + firsts).flatten(1)
     used = values > 0
     return tuple(t.cpu().numpy() for t in (used.nonzero()[:, 0], latents[used], values[used]))

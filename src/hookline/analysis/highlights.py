@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hookline.analysis.examples import Examples
+from hookline.analysis.numbering import Latent
 from hookline.analysis.passages import read_passages
 from hookline.store.reader import has_text
 
@@ -12,7 +13,8 @@ _CANDIDATES = 200
 
 
 class Highlight(NamedTuple):
-    latent: int
+    latent: Latent
+    """Its number; in a set, (layer, number)."""
     density: float
     contexts: list[tuple[str, str, str]]
     """The text before a top token, the token, and the text after it."""
@@ -31,14 +33,18 @@ def highlights(
         return []
     density, top = examples.density[examples.latents], examples.top
     usual = (density > 5 * top.rows.shape[1] / len(store)) & (density < 0.02)
-    ranked = np.lexsort((-top.values.mean(1), ~usual))[:_CANDIDATES]
+    # Activations differ in size from layer to layer, so the layers of a set take turns.
+    layers = examples.numbering.layers_of(examples.latents)
+    ranked = np.lexsort((-top.values.mean(1), ~usual, layers))
+    turns = np.arange(len(ranked)) - np.searchsorted(layers, layers)
+    ranked = ranked[np.lexsort((turns, ~usual[ranked]))][:_CANDIDATES]
     which, places = np.nonzero(top.rows[ranked] >= 0)
     passages = read_passages(store, top.rows[ranked[which], places], tokenizer)
     found = []
     for number in np.unique(which):
         contexts = [passages.around(index) for index in np.flatnonzero(which == number).tolist()]
-        latent = ranked[number]
-        found.append(Highlight(int(examples.latents[latent]), float(density[latent]), contexts))
+        name = examples.numbering.name(examples.latents[ranked[number]])
+        found.append(Highlight(name, float(density[ranked[number]]), contexts))
     found.sort(key=lambda highlight: -min(len(_words(highlight.contexts)), each))
     return [one._replace(contexts=_varied(one.contexts)[:each]) for one in found[:count]]
 

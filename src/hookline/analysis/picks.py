@@ -54,7 +54,7 @@ class Search:
         """Add a batch's activations. Those outside rows `start` to `stop` only fill windows."""
         if np.isinf(values).any():
             row = rows[np.isinf(values)][0]
-            raise InputError(f"Row {row} overflows the SAE. Use the SAE trained on these rows.")
+            raise InputError(f"Row {row} overflows the coder. Use one trained on these rows.")
         inside = (rows >= start) & (rows < stop)
         self.fired += np.bincount(latents[inside], minlength=len(self.fired))
         latents = self.index[latents]

@@ -12,8 +12,11 @@ from hookline._console import is_first_rank, printable
 from hookline.errors import InputError
 
 StorePath = Annotated[Path, typer.Argument(metavar="STORE", help="A store's folder.")]
-SaePath = Annotated[str, typer.Argument(metavar="SAE", help="An SAE's folder or hub name.")]
-SaeSite = Annotated[str | None, typer.Option(help="[default: the SAE's own]")]
+StorePaths = Annotated[
+    list[Path],
+    typer.Argument(metavar="STORE...", help="A store's folder, or each of a crosscoder's."),
+]
+CoderPath = Annotated[str, typer.Argument(metavar="CODER", help="A coder's folder or hub name.")]
 ReadSite = Annotated[str | None, typer.Option(help="The site to read. [default: the coder's own]")]
 WrittenSite = Annotated[
     str | None, typer.Option(help="The site that a transcoder predicts. [default: its own]")
@@ -58,6 +61,11 @@ Dtype = Annotated[str, typer.Option(help="Store activations as fp16, bf16, fp32 
 ModelDtype = Annotated[
     str | None,
     typer.Option(help="Run the model in fp16, bf16 or fp32. [default: its own; fp32 on a CPU]"),
+]
+Skip = Annotated[bool, typer.Option("--skip", help="Give a transcoder a linear skip.")]
+EveryMlp = Annotated[bool, typer.Option("--transcoders", help="Train a transcoder for every MLP.")]
+CrossLayer = Annotated[
+    bool, typer.Option("--cross-layer", help="The same, with latents that write to later MLPs too.")
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Seed of everything random.")]
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,36 +10,58 @@ import typer
 
 import hookline as hl
 from hookline._console import format_bytes, is_first_rank, printable
-from hookline.cli._shared import Device, Json, SaePath, SaeSite, StorePath, print_json, print_text
-from hookline.defaults import REPORT_LATENTS
+from hookline.cli._shared import (
+    CoderPath,
+    Device,
+    Json,
+    ReadSite,
+    StorePaths,
+    WrittenSite,
+    print_json,
+    print_text,
+)
+from hookline.defaults import REPORT_LATENTS, REPORT_SET_LATENTS
 from hookline.errors import InputError
 
 _BEFORE, _AFTER = 44, 26  # Characters of context in a terminal.
+_NUMBER = r"\s*([0-9]{1,18})\s*"
 
 
 def report(
-    sae: SaePath,
-    store: StorePath,
+    sae: CoderPath,
+    store: StorePaths,
     out: Annotated[Path, typer.Option(metavar="PAGE", help="The HTML file to write.")],
-    site: SaeSite = None,
+    site: ReadSite = None,
+    writes: WrittenSite = None,
     latents: Annotated[
         str | None,
         typer.Option(
-            help=f"Numbers and ranges, such as 7,100-199: at most {REPORT_LATENTS:,} latents. "
-            f"[default: the first {REPORT_LATENTS:,}]"
+            help="Numbers and ranges, such as 7,100-199. In a set those are shown in every layer, "
+            f"and 3/100-199 in one. [default: as many as fit: {REPORT_LATENTS:,}, or "
+            f"{REPORT_SET_LATENTS:,} of a set]"
         ),
     ] = None,
     model: Annotated[
-        str | None, typer.Option(help="The store's model, if it has moved. [default: its own]")
+        list[str] | None,
+        typer.Option(help="The store's model, if it has moved; one for each. [default: its own]"),
     ] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Write an offline HTML page of an SAE's figures and of what each latent fires on."""
+    """Write an offline HTML page of a coder's figures and of what each latent fires on."""
     if not is_first_rank():
         return
     chosen = None if latents is None else _parse_latents(latents)
-    written = hl.write_report(sae, store, out, site, latents=chosen, model=model, device=device)
+    written = hl.write_report(
+        sae,
+        store if len(store) > 1 else store[0],
+        out,
+        site,
+        writes=writes,
+        latents=chosen,
+        model=model,
+        device=device,
+    )
     if as_json:
         print_json({**written._asdict(), "highlights": [h._asdict() for h in written.highlights]})
         return
@@ -47,23 +69,26 @@ def report(
     print_text(f"Wrote {written.path}: {written.latents:,} latents, {format_bytes(written.size)}.")
 
 
-def _parse_latents(text: str) -> Iterator[int]:
-    ranges = []
+def _parse_latents(text: str) -> Iterator[Any]:
+    ranges: list[Iterable[Any]] = []
     for part in text.split(","):
-        match = re.fullmatch(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?", part)
-        if not match or int(match[2] or match[1]) < int(match[1]):
+        match = re.fullmatch(rf"(?:{_NUMBER}/)?{_NUMBER}(?:-{_NUMBER})?", part)
+        if not match or int(match[3] or match[2]) < int(match[2]):
             raise InputError(
                 f"Cannot read {part!r} in --latents. Give numbers and rising ranges, with both "
-                "ends included, such as 7,100-199."
+                "ends included, such as 7,100-199, or 3/100-199 for one layer of a set."
             )
-        ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+        numbers = range(int(match[2]), int(match[3] or match[2]) + 1)
+        ranges.append(numbers if match[1] is None else zip(repeat(int(match[1])), numbers))
     return chain(*ranges)
 
 
 def print_highlights(highlights: Iterable[Sequence[Any]]) -> None:
     """Each latent's top tokens in brackets, one under another."""
+    from hookline.analysis.numbering import as_text
+
     for latent, density, contexts in highlights:
-        print_text(f"Latent {latent}, active on {100 * density:.2g}% of tokens")
+        print_text(f"Latent {as_text(latent)}, active on {100 * density:.2g}% of tokens")
         for before, token, after in contexts:
             word = token.lstrip(" ") or token
             left = _one_line(before + token.removesuffix(word))[-_BEFORE:]

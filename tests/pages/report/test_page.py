@@ -49,7 +49,7 @@ def test_a_link_shows_one_latent_as_the_model_has_it(visit, text_run, text_page)
     expect(page.locator("h2")).to_have_text(f"Latent {latent}")
     expect(page.locator("h2")).to_be_in_viewport()
     assert page.locator(".row[aria-current] .id").inner_text() == str(latent)
-    assert (page.locator("#plots svg").count(), page.locator("#figures dt").count()) == (4, 5)
+    assert (page.locator("#plots svg").count(), page.locator("#figures dt").count()) == (4, 6)
 
     rows = [int(row) for row in attributes(page, ".top .example", "data-row")]
     assert values[rows, latent] == pytest.approx(np.sort(values[:, latent])[:-11:-1], rel=1e-4)

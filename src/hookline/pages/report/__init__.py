@@ -1,4 +1,4 @@
-"""One HTML file that shows an SAE, and works offline."""
+"""One HTML file that shows a coder, and works offline."""
 
 from hookline.pages.report.writing import Report, write_report
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from hookline._console import progress
+from hookline.analysis.diffing import KINDS, Comparison
 from hookline.analysis.examples import Examples
 from hookline.analysis.passages import by_token, read_passages
 from hookline.analysis.picks import BEFORE, BINS
@@ -37,7 +38,8 @@ def describe(examples: Examples, tokenizer: Any) -> dict[str, Any]:
     elif store.provenance.kind == "images" and store.items and "document" in store:
         images = _images(store, store.items, rows)
     return {
-        "total": len(examples.density),
+        "starts": examples.numbering.starts,
+        "isSet": examples.numbering.is_set,
         "storeRows": len(store),
         "latents": examples.latents,
         "bins": BINS,
@@ -54,6 +56,19 @@ def describe(examples: Examples, tokenizer: Any) -> dict[str, Any]:
         "sources": _named(store, "source", rows),
         "text": text,
         "images": images,
+    }
+
+
+def compared(comparison: Comparison, latents: ndarray) -> dict[str, Any]:
+    kinds = list(KINDS)
+    return {
+        "rows": comparison.rows,
+        "heldOut": comparison.held_out,
+        "kindNames": kinds,
+        "kinds": np.array([kinds.index(comparison.kinds[latent]) for latent in latents]),
+        "relative": comparison.relative_norm.numpy()[latents],
+        "reconstruction": comparison.reconstruction_ratio.numpy()[latents],
+        "error": comparison.error_ratio.numpy()[latents],
     }
 
 

@@ -27,7 +27,7 @@ _IN_A_FRAME = (
     "<style>body { display: flex; flex-direction: column }"
     ".overview { order: 1; margin: 14px 0 }</style>"
 )
-_SCRIPTS = ("data.js", "elements.js", "examples.js", "detail.js", "list.js", "main.js")
+_SCRIPTS = ("data", "elements", "examples", "detail", "filters", "list", "main")
 
 
 def note(reason: str) -> None:
@@ -59,7 +59,7 @@ def inline(path: Path) -> str | None:
 
 
 def render(summary: dict[str, Any], data: dict[str, Any], notes: list[str]) -> bytes:
-    script = "\n".join(map(_asset, _SCRIPTS))
+    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     html = environment.from_string(_asset("page.html")).render(
         **summary,

@@ -2,30 +2,29 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from hookline import models
 from hookline._console import format_bytes
 from hookline._display import one_line
 from hookline._files import PathLike, as_path, temporary_name, write_atomically, writing
-from hookline.analysis.evaluation import (
-    Evaluation,
-    checked_model,
-    evaluate,
-    model_of,
-    outlier_warning,
-)
-from hookline.analysis.examples import choose_latents, count_latents, find_examples
+from hookline.analysis.diffing import Comparison, compare_models
+from hookline.analysis.evaluation import evaluate
+from hookline.analysis.examples import Stores, find_examples, stored_inputs
+from hookline.analysis.figures import Evaluation, outlier_warning
 from hookline.analysis.highlights import Highlight, highlights
-from hookline.coders import SparseAutoencoder
-from hookline.coders.applying import as_sae, fitting_column
-from hookline.defaults import LOSS_TOKENS, REPORT_LATENTS
+from hookline.analysis.numbering import Latent, Numbering, as_text
+from hookline.analysis.store_models import checked_model, given_models, model_of
+from hookline.coders import AnyCoder, Crosscoder, Transcoder
+from hookline.coders.applying import as_coder
+from hookline.coders.fitting import stores_of
+from hookline.coders.formats.sets import layer_folder
+from hookline.defaults import LOSS_TOKENS, REPORT_LATENTS, REPORT_SET_LATENTS
 from hookline.errors import HooklineError, HooklineWarning, InputError
 from hookline.pages.report import contents, overview, page, weights
 from hookline.parallel import choose_device, training_device
@@ -53,63 +52,102 @@ class Report(NamedTuple):
 
 
 def write_report(
-    sae: SparseAutoencoder | PathLike,
-    store: Store | PathLike,
+    sae: AnyCoder | PathLike,
+    store: Stores,
     out: PathLike,
     site: str | None = None,
     *,
-    latents: Iterable[int] | None = None,
+    writes: str | None = None,
+    latents: Iterable[Latent] | None = None,
     evaluation: Evaluation | None = None,
+    comparison: Comparison | None = None,
     metrics: PathLike | None = None,
-    model: "models.AnyModel | None" = None,
+    model: "models.AnyModel | Sequence[models.AnyModel | None] | None" = None,
     device: str | torch.device | None = None,
     tokenizer: Any = None,
 ) -> Report:
     """Write the page `out`, which may replace an earlier report but no other file.
 
     Args:
-        sae: An SAE, or its folder or hub name.
-        latents: Those to show: at most 16,384, and by default the first so many.
+        sae: Any coder or a set of transcoders, or its folder or hub name.
+        store: For a crosscoder, also a list of its stores or of (store, site) pairs.
+        writes: The site that a transcoder predicts, by default its own.
+        latents: Those to show: at most 16,384 (32,768 of a set), and by default the first so many.
+            In a set, each is (layer, number), or a number to show in every layer.
         evaluation: Figures that are already measured.
-        metrics: Training's `metrics.jsonl`. By default the one in the SAE's folder.
-        model: The store's model, if it is already loaded or has moved.
+        comparison: What `compare_models` has already found for a crosscoder.
+        metrics: Training's `metrics.jsonl`, or its folder. By default the coder's folder.
+        model: The store's model, if it is already loaded or has moved; a list for several stores.
         tokenizer: Its tokenizer, if that cannot be found by the model's name.
     """
-    path, store, device = as_path(out), as_store(store), choose_device(device)
-    metrics, sae = metrics or _metrics_beside(sae), as_sae(sae)
+    path, device, coder = as_path(out), choose_device(device), as_coder(sae)
+    store = store if isinstance(store, list | tuple) else as_store(store)
     with _noting() as notes:
-        site = fitting_column(sae, store, site).name
-        model = checked_model(model, tokenizer, site)
-        chosen = _choose(latents, count_latents(sae))
+        reads = stored_inputs(coder, store, site)[1]
+        stores = stores_of(reads)
+        sites = [[part.site for part in reads if part.store is one] for one in stores]
+        given = [
+            checked_model(one, tokenizer, *own)
+            for one, own in zip(given_models(model, stores), sites, strict=True)
+        ]
+        latents = _choose(latents, Numbering(coder))
+        _check_fits(coder, writes, comparison)
         _claim(path)
-        model, tokenizer = _load(store, model, tokenizer, device)
+        loaded, tokenizers = zip(
+            *(_load(*pair, tokenizer, device) for pair in zip(stores, given, strict=True)),
+            strict=True,
+        )
         if evaluation is None:
-            evaluation = _evaluate(sae, store, site, model, device)
-        else:  # Evaluating is what checks the store's files otherwise.
-            verify_before_use(store, [site])
-        examples = find_examples(sae, store, site, latents=chosen, device=device)
-        first = highlights(examples, tokenizer)
+            evaluation = _evaluate(coder, store, site, writes, loaded, device)
+        else:  # Evaluating is what checks the stores' files otherwise.
+            for one, own in zip(stores, sites, strict=True):
+                verify_before_use(one, own)
+        if comparison is None and isinstance(coder, Crosscoder) and len(reads) == 2:
+            comparison = compare_models(coder, store, device=device)
+        examples = find_examples(coder, store, site, latents=latents, device=device)
+        first = highlights(examples, tokenizers[0])
+        by_store = dict(zip(map(id, stores), loaded, strict=True))
+        site_models = [by_store[id(part.store)] for part in reads]
         data = {
-            **contents.describe(examples, tokenizer),
-            **weights.describe(sae, chosen, model, training_device(device)),
-            "first": first[0].latent if first else None,
+            **contents.describe(examples, tokenizers[0]),
+            **weights.describe(coder, examples, site_models, training_device(device)),
+            "sites": overview.site_names(coder, reads),
+            "compared": comparison and contents.compared(comparison, examples.latents),
+            "first": as_text(first[0].latent) if first else None,
         }
-        summary = overview.describe(sae, examples, evaluation, metrics)
+        files = _metrics_files(metrics, sae, len(examples.numbering.sizes))
+        summary = overview.describe(coder, reads, examples, evaluation, comparison, files)
     # Figures that were passed in gave their warning when they were measured.
     if evaluation and (warning := outlier_warning(evaluation)) and warning not in notes:
         notes.insert(0, warning)
     content = page.render(summary, data, notes)
     _claim(path)
     write_atomically(path, content)
-    return Report(path, len(chosen), len(content), notes, first)
+    return Report(path, len(latents), len(content), notes, first)
 
 
-def _metrics_beside(sae: object) -> Path | None:
-    if not isinstance(sae, str | os.PathLike):
-        return None
-    path = as_path(sae)
-    metrics = (path.parent if path.is_file() else path) / METRICS
-    return metrics if metrics.exists() else None
+def _check_fits(coder: AnyCoder, writes: str | None, comparison: Comparison | None) -> None:
+    if writes is not None and not isinstance(coder, Transcoder):
+        raise InputError("Only a single transcoder takes writes. Leave it out.")
+    if comparison is not None and not (
+        isinstance(coder, Crosscoder)
+        and len(comparison.kinds) == coder.config.n_learned_features
+        and torch.allclose(comparison.relative_norm, coder.relative_norms.cpu(), atol=1e-4)
+    ):
+        raise InputError("comparison= is not of this coder. Give compare_models' result for it.")
+
+
+def _metrics_files(given: PathLike | None, sae: object, layers: int) -> dict[str | None, Path]:
+    """One file under None, or else that of each layer that was trained by itself."""
+    if given and not as_path(given).is_dir():
+        return {None: as_path(given)}
+    if not isinstance(source := given or sae, str | os.PathLike):
+        return {}
+    folder = as_path(source).parent if as_path(source).is_file() else as_path(source)
+    by_layer = {str(layer): layer_folder(folder, layer) / METRICS for layer in range(layers)}
+    if found := {name: path for name, path in by_layer.items() if path.exists()}:
+        return {**found}
+    return {None: folder / METRICS} if given or (folder / METRICS).exists() else {}
 
 
 def _claim(path: Path) -> None:
@@ -138,22 +176,23 @@ def _noting() -> Iterator[list[str]]:
         warnings.warn(warning.message, stacklevel=4)
 
 
-def _choose(latents: Iterable[int] | None, total: int) -> np.ndarray:
-    if latents is None and total > REPORT_LATENTS:
+def _choose(latents: Iterable[Latent] | None, numbering: Numbering) -> list[Latent]:
+    most = REPORT_SET_LATENTS if numbering.is_set else REPORT_LATENTS
+    each = widest = max(numbering.sizes)
+    if latents is None and sum(numbering.sizes) > most:
+        each, where = most // len(numbering.sizes), " in each layer" * numbering.is_set
         page.note(
-            f"A page holds {REPORT_LATENTS:,} latents, so this one has the first {REPORT_LATENTS:,}"
-            f" of {total:,}. Choose others with --latents, as in --latents "
-            f"{REPORT_LATENTS}-{min(2 * REPORT_LATENTS, total) - 1}."
+            f"A page holds {most:,} latents, so this one has the first {each:,} of {widest:,}"
+            f"{where}. Choose others with --latents, as in --latents "
+            f"{each}-{min(2 * each, widest) - 1}."
         )
-    chosen = choose_latents(
-        range(min(total, REPORT_LATENTS)) if latents is None else latents, total
-    )
-    if len(chosen) > REPORT_LATENTS:
+    chosen = numbering.choose(range(each) if latents is None else latents)
+    if len(chosen) > most:
         raise InputError(
-            f"A page holds {REPORT_LATENTS:,} latents, and {len(chosen):,} were chosen. "
+            f"A page holds {most:,} latents, and {len(chosen):,} were chosen. "
             "Divide them among several pages."
         )
-    return chosen
+    return list(map(numbering.name, chosen))
 
 
 def _load(
@@ -181,15 +220,18 @@ def _load(
 
 
 def _evaluate(
-    sae: SparseAutoencoder,
-    store: Store,
-    site: str,
-    model: "models.LoadedModel | None",
+    coder: AnyCoder,
+    store: Stores,
+    site: str | None,
+    writes: str | None,
+    loaded: "Sequence[models.LoadedModel | None]",
     device: torch.device,
 ) -> Evaluation | None:
-    tokens = LOSS_TOKENS if model else 0
+    tokens = LOSS_TOKENS if any(loaded) else 0
     try:
-        return evaluate(sae, store, site, loss_tokens=tokens, model=model, device=device)
+        return evaluate(
+            coder, store, site, writes=writes, loss_tokens=tokens, model=loaded, device=device
+        )
     except InputError as error:
         page.note(f"The evaluation figures are missing. {error}")
         return None

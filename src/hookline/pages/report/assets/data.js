@@ -20,13 +20,36 @@ async function unpack(group) {
 }
 
 const data = await unpack(JSON.parse(document.getElementById("data").textContent));
-const { text, images, labels, roles, sources, effects } = data;
+const { text, images, labels, roles, sources, effects, compared } = data;
 
 const range = (start, stop) => Array.from({ length: Math.max(stop - start, 0) }, (_, i) => start + i);
 const part = (array, index, each) => array.subarray(index * each, (index + 1) * each);
 
 const everyIndex = range(0, data.latents.length);
 const indexOfLatent = new Map(everyIndex.map((index) => [data.latents[index], index]));
+
+// A set's latents are numbered one layer after another, and are named by layer: "3/127".
+const layerOf = (latent) => data.starts.findLastIndex((start) => start <= latent);
+const sizeOf = (layer) => data.starts[layer + 1] - data.starts[layer];
+const withinLayer = (latent) => latent - data.starts[layerOf(latent)];
+const nameOf = (latent) => (data.isSet ? `${layerOf(latent)}/${withinLayer(latent)}` : String(latent));
+
+// The number of the latent with this name, if the coder has one.
+function latentNamed(name) {
+  const parts = name.split("/").map(Number);
+  const [layer, own] = data.isSet ? parts : [0, ...parts];
+  return parts.length === 1 + data.isSet && own < sizeOf(layer) ? data.starts[layer] + own : undefined;
+}
+
+// What comparing a crosscoder's two sites found, by its name in `compared`.
+const FIGURES = !compared ? {} : {
+  relative: { title: "Relative norm", meaning: `0 if it writes only ${data.sites[0]}, 1 if only ${data.sites[1]}` },
+  reconstruction: { title: "Reconstruction ratio", meaning: "Near 1 if other latents write its direction into the other site" },
+  error: { title: "Error ratio", meaning: "Near 1 if the other site has its direction, and no latent writes that" },
+};
+const kindLabel = (kind) =>
+  ({ first: `Only ${data.sites[0]}`, second: `Only ${data.sites[1]}` })[kind] ?? kind[0].toUpperCase() + kind.slice(1);
+
 const histogramOf = (index) => part(data.histogram, index, data.bins);
 const counts = everyIndex.map((index) => histogramOf(index).reduce((sum, count) => sum + count));
 const densityOf = (index) => counts[index] / data.storeRows;
@@ -114,7 +137,10 @@ function passageText(place) {
 
 // The scopes that a search looks in, starting with the one that says most about a latent.
 const SCOPES = Object.entries({
-  Number: (index, query) => query.replace(/^#/, "") === String(data.latents[index]),
+  Number: (index, query) => {
+    const [wanted, latent] = [query.replace(/^#/, ""), data.latents[index]];
+    return /^\d/.test(wanted) && [nameOf(latent), String(withinLayer(latent))].includes(wanted);
+  },
   "Fires on": searchIn(firesOn),
   Promotes: effects && searchIn((index) => effectsOf(index, 0).map((token) => token.text)),
   "In text": text && searchIn((index) => placesOf(index).map(passageText)),

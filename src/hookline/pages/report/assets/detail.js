@@ -42,6 +42,27 @@ function effectList(index, side) {
   return section(name, title, "", element("ol.effects", { title: hint }, items));
 }
 
+// How strongly a crosscoder's or a cross-layer latent writes to each of its sites.
+function writes(index) {
+  const norms = [...part(data.norms, index, data.sites.length).entries()].filter(([, norm]) => norm >= 0);
+  const largest = Math.max(...norms.map(([, norm]) => norm));
+  const items = norms.map(([site, norm]) =>
+    element("li", { "--size": norm / (largest || 1) }, chip(data.sites[site]), element("span.number", {}, rounded(norm))),
+  );
+  return section("writes", "Writes to", "norm", element("ol.effects", {}, items));
+}
+
+const fact = (value, meaning, title) => element("span", { title }, element("b", {}, value), ` ${meaning}`);
+
+function comparison(index) {
+  const kind = compared.kindNames[compared.kinds[index]];
+  const figures = Object.entries(FIGURES).map(([figure, { title, meaning }]) =>
+    fact(ratio(compared[figure][index]), title.toLowerCase(), meaning),
+  );
+  const rows = element("span", {}, `on ${whole(compared.rows)} ${compared.heldOut ? "held-out " : ""}rows`);
+  return element("div.heading.comparison", {}, element("bdi.kind", {}, visible(kindLabel(kind))), figures, rows);
+}
+
 function nearest(index) {
   const { each, latents, cosines } = data.nearest;
   const items = range(index * each, (index + 1) * each).map((spot) => {
@@ -50,12 +71,12 @@ function nearest(index) {
     return element(
       "a.neighbour",
       { href: here && linkTo(latents[spot]) },
-      element("span.id", {}, String(latents[spot])),
+      element("span.id", {}, nameOf(latents[spot])),
       here ? summary(other) : element("span.summary.faint", {}, "not on this page"),
       element("span.number", {}, cosines[spot].toFixed(2)),
     );
   });
-  return section("nearest", "Nearest latents", "cosine", items);
+  return section("nearest", data.isSet ? "Nearest in its layer" : "Nearest latents", "cosine", items);
 }
 
 function examplesOf(index) {
@@ -69,11 +90,10 @@ function examplesOf(index) {
 
 function showLatent(index) {
   const latent = data.latents[index];
-  const fact = (value, meaning) => element("span", {}, element("b", {}, value), ` ${meaning}`);
   const heading = element(
     "div.heading",
     {},
-    element("h2", {}, element("a", { href: linkTo(latent) }, `Latent ${latent}`)),
+    element("h2", {}, element("a", { href: linkTo(latent) }, `Latent ${nameOf(latent)}`)),
     fact(percent(densityOf(index)), "density"),
     fact(whole(counts[index]), counts[index] === 1 ? "row" : "rows"),
     counts[index] && fact(activation(peakOf(index)), "peak"),
@@ -81,20 +101,22 @@ function showLatent(index) {
   const panels = [
     counts[index] && histogram(index),
     ...(effects ? [effectList(index, 0), effectList(index, 1)] : []),
+    data.norms && writes(index),
     data.nearest.each && nearest(index),
   ];
   byId("detail").replaceChildren(
     heading,
+    ...(compared ? [comparison(index)] : []),
     element("div.panels", {}, panels),
     element("div.examples", {}, examplesOf(index)),
   );
   alignPassages(byId("detail"));
 }
 
-function showAbsent(latent) {
+function showAbsent(name) {
   const reason =
-    latent < data.total
-      ? `Latent ${latent} is not on this page. Write one that has it with --latents ${latent}.`
-      : `There is no latent ${latent}: this SAE has ${whole(data.total)}.`;
+    latentNamed(name) === undefined
+      ? `There is no latent ${name}: they go from ${nameOf(0)} to ${nameOf(data.starts.at(-1) - 1)}.`
+      : `Latent ${name} is not on this page. Write one that has it with --latents ${name}.`;
   byId("detail").replaceChildren(element("p.empty", {}, reason));
 }

@@ -20,7 +20,13 @@ const whole = (count) => count.toLocaleString("en");
 const rounded = (value, digits = 3) => String(Number(value.toPrecision(digits)));
 const activation = (value) => (value >= 100 && value < 1e6 ? value.toFixed(0) : value.toPrecision(3));
 const percent = (share) => `${rounded(100 * share, 2)}%`;
-const linkTo = (latent) => `#latent=${latent}`;
+const linkTo = (latent) => `#latent=${nameOf(latent)}`;
+
+function ratio(value) {
+  if (!Number.isFinite(value)) return "–";
+  const digits = Math.abs(value) < 100 ? Math.abs(value).toFixed(2) : Math.abs(value).toExponential(0);
+  return (value < 0 && Number(digits) ? "−" : "") + digits;
+}
 
 // Show line ends, controls and direction overrides as signs, or they would break or reorder a line.
 function visible(string) {

@@ -3,6 +3,7 @@
 const ROW_HEIGHT = 36;
 const SPARE_ROWS = 8;
 const SORT_KEYS = { latent: (index) => index, density: (index) => counts[index], peak: peakOf };
+for (const figure in FIGURES) SORT_KEYS[figure] = (index) => compared[figure][index];
 
 const view = { sort: "latent", falling: false, scope: null, shown: [], selected: undefined };
 
@@ -15,10 +16,11 @@ function listRow(index, place) {
       "aria-current": index === view.selected,
       "--top": `${place * ROW_HEIGHT}px`,
     },
-    element("span.id", {}, String(data.latents[index])),
+    element("span.id", {}, nameOf(data.latents[index])),
     summary(index),
     element("span.number", {}, percent(densityOf(index))),
     element("span.number", {}, counts[index] ? activation(peakOf(index)) : "–"),
+    Object.keys(FIGURES).map((figure) => element(`span.number.${figure}`, {}, ratio(compared[figure][index]))),
   );
 }
 
@@ -38,13 +40,15 @@ function revealSelected() {
   drawRows();
 }
 
-// The latents that match the search, and a button for each scope in which some do.
+// The latents that pass the filters and match the search, and a button for each scope in which some do.
 function search() {
   const query = byId("search").value.trim().toLowerCase();
-  if (!query) return [everyIndex, [`${whole(everyIndex.length)} latents`]];
+  const passing = everyIndex.filter(passesFilters);
+  const of = passing.length < everyIndex.length ? `${whole(passing.length)} of ` : "";
+  if (!query) return [passing, [`${of}${whole(everyIndex.length)} latents`]];
   const found = new Map();
   for (const [scope, matches] of SCOPES) {
-    const indices = everyIndex.filter((index) => matches(index, query));
+    const indices = passing.filter((index) => matches(index, query));
     if (indices.length) found.set(scope, indices);
   }
   if (!found.size) return [[], ["No latent matches"]];
@@ -62,7 +66,9 @@ function updateList(changes) {
   Object.assign(view, changes);
   const [indices, status] = search();
   const [key, sign] = [SORT_KEYS[view.sort], view.falling ? -1 : 1];
-  view.shown = indices.toSorted((a, b) => sign * (key(a) - key(b)));
+  // A figure that is not defined comes last in either order.
+  const lacks = (index) => Number.isNaN(key(index));
+  view.shown = indices.toSorted((a, b) => lacks(a) - lacks(b) || sign * (key(a) - key(b)));
   for (const button of byId("columns").querySelectorAll("button")) {
     const arrow = view.falling ? "↓" : "↑";
     button.dataset.arrow = button.dataset.sort === view.sort ? arrow : "";

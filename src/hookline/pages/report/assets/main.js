@@ -1,15 +1,14 @@
 // The address says which latent is shown, so that links, bookmarks and the back button work.
 
 function linkedLatent() {
-  const match = /^#(?:latent=)?(\d+)$/.exec(location.hash);
-  return match && Number(match[1]);
+  return /^#(?:latent=)?((?:\d+\/)?\d+)$/.exec(location.hash)?.[1];
 }
 
 function followAddress() {
   const strongest = () => everyIndex.reduce((a, b) => (peakOf(b) > peakOf(a) ? b : a));
-  const latent = linkedLatent() ?? data.first ?? data.latents[strongest()];
-  view.selected = indexOfLatent.get(latent);
-  if (view.selected === undefined) showAbsent(latent);
+  const name = linkedLatent() ?? data.first ?? nameOf(data.latents[strongest()]);
+  view.selected = indexOfLatent.get(latentNamed(name));
+  if (view.selected === undefined) showAbsent(name);
   else showLatent(view.selected);
   revealSelected();
 }
@@ -22,6 +21,8 @@ function select(place) {
 function onKey(event) {
   const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
   const typing = event.target === byId("search");
+  // The arrow keys also step through a filter's own values.
+  if (step && event.target.matches("select, [type=number]")) return;
   if (step && event.target.closest("nav")) select(view.shown.indexOf(view.selected) + step);
   else if (event.key === "Enter" && typing) select(0);
   else if (event.key === "/" && !typing) byId("search").focus();
@@ -29,7 +30,7 @@ function onKey(event) {
   event.preventDefault();
 }
 
-byId("search").oninput = () => updateList({ scope: null });
+byId("finder").oninput = () => updateList({ scope: null });
 byId("list").onscroll = drawRows;
 // A clicked row is redrawn, so the list itself holds the focus for the arrow keys.
 byId("list").onclick = () => byId("list").focus({ preventScroll: true });
@@ -45,6 +46,6 @@ addEventListener("hashchange", () => {
 
 updateList({});
 followAddress();
-if (linkedLatent() !== null) byId("detail").scrollIntoView();
+if (linkedLatent()) byId("detail").scrollIntoView();
 // Build the search's indexes before anyone types.
 for (const [, matches] of SCOPES) globalThis.requestIdleCallback?.(() => matches(0, ""));
