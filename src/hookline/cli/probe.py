@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hookline._console import first_few, is_first_rank
-from hookline.cli._shared import Device, Json, Seed, StorePath, print_json, print_table, print_text
+from hookline.cli._shared import Device, Json, Seed, StorePaths, print_json, print_table, print_text
 
 if TYPE_CHECKING:
     from hookline.probes import Probe
 
 
 def probe(
-    store: StorePath,
+    store: StorePaths,
     site: Annotated[
         list[str] | None, typer.Option(help="A site or a glob; repeat for more. [default: all]")
     ] = None,
@@ -33,7 +33,7 @@ def probe(
         bool, typer.Option("--continuous", help="Read whole numbers as values, not classes.")
     ] = False,
     sae: Annotated[
-        str | None, typer.Option(help="Probe the latents of this SAE (a folder or a hub name).")
+        str | None, typer.Option(help="Probe the latents of this coder (a folder or a hub name).")
     ] = None,
     k: Annotated[int | None, typer.Option(help="With --sae: latents to use. [default: 16]")] = None,
     out: Annotated[Path | None, typer.Option(help="A folder for the probes and a plot.")] = None,
@@ -56,7 +56,7 @@ def probe(
     if out is not None:
         check_probe_folder(out, overwrite=overwrite)
     probes = train_probes(
-        store,
+        store if len(store) > 1 else store[0],
         site or None,
         target,
         method=method,

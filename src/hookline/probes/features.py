@@ -1,7 +1,7 @@
 """A split's rows as blocks of standardised features, kept in memory as far as a budget goes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hookline.errors import InputError
 from hookline.store import Column
+from hookline.store.aligned import SideBySide, joined
 from hookline.store.column import gather_raw
 
 # Each pass multiplies a block twice, for the scores and for the gradient. A block of this size is
@@ -21,18 +22,24 @@ class Reader:
 
     def __init__(
         self,
-        column: Column,
+        columns: Sequence[Column],
         device: torch.device,
         encode: Callable[[Tensor], Tensor] | None = None,
         widest: int = 1,
     ) -> None:
-        """`widest` sizes the blocks: the most values per row that `encode` or the caller makes."""
-        self.column, self.device, self._encode = column, device, encode
-        self.block_rows = max(16, _VALUES_PER_BLOCK // max(math.prod(column.shape[1:]), widest))
+        """A row is that of `columns`, side by side.
+
+        `widest` sizes the blocks: the most values per row that `encode` or the caller makes.
+        """
+        self._columns, self.device, self._encode = columns, device, encode
+        self.name = " + ".join(column.name for column in columns)
+        lone = len(columns) == 1
+        self.shape = tuple((columns[0] if lone else SideBySide(columns)).shape[1:])
+        self.block_rows = max(16, _VALUES_PER_BLOCK // max(math.prod(self.shape), widest))
 
     def __call__(self, rows: np.ndarray) -> Tensor:
-        close_together = rows[-1] - rows[0] < 2 * len(rows)
-        found = self.column.decode(gather_raw(self.column, rows, mapped=not close_together))
+        far_apart = rows[-1] - rows[0] >= 2 * len(rows)
+        found = joined([c.decode(gather_raw(c, rows, mapped=far_apart)) for c in self._columns])
         features = found.reshape(len(rows), -1).to(self.device, torch.float32)
         return features if self._encode is None else self._encode(features).float()
 
@@ -109,7 +116,7 @@ class Features:
     def _checked(self, values: Tensor) -> Tensor:
         if not values.sum().isfinite():
             raise InputError(
-                f"{self._read.column.name!r} holds NaN, infinity or values too large to square. "
+                f"{self._read.name!r} holds NaN, infinity or values too large to square. "
                 "Collect it again, or leave those rows out with subset=."
             )
         return values

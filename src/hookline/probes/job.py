@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from hookline._console import progress
-from hookline.coders import SparseAutoencoder
 from hookline.probes.features import Features, Reader
 from hookline.probes.latents import choose_latents
 from hookline.probes.losses import Logistic, Loss, Squared
 from hookline.probes.probe import Probe, ProbeRecord, encode_chosen
 from hookline.probes.solvers import Solver, difference_of_means, mean_loss
+from hookline.probes.subjects import Subject
 from hookline.probes.targets import SPLITS, Task
 from hookline.store import Store
 
@@ -33,15 +33,14 @@ class Job:
     method: str
     penalties: Sequence[float]
     balanced: bool
-    sae: SparseAutoencoder | None
     k: int
     seed: int
     device: torch.device
     budget: int
 
-    def probe(self, site: str) -> Probe:
-        task = self.task
-        read, latents = self._reader(site)
+    def probe(self, subject: Subject) -> Probe:
+        task, site = self.task, subject.site
+        read, latents = self._reader(subject)
         train = Features(read, task.train.rows, self.budget)
         validation = Features(read, task.validation.rows, self.budget - train.cached_bytes, train)
         with progress(f"Passes over {site}", None) as advance:
@@ -58,7 +57,7 @@ class Job:
         record = ProbeRecord(
             site=site,
             model=self.store.provenance.model,
-            shape=tuple(self.store[site].shape[1:]),
+            shape=read.shape,
             target=self.target,
             labels=task.labels,
             outputs=task.outputs,
@@ -74,18 +73,19 @@ class Job:
             **figures,
         )
         weight, bias = fitted
-        return Probe(record, weight * train.scale, bias.clone(), train.centre, self.sae)
+        return Probe(record, weight * train.scale, bias.clone(), train.centre, subject.coder)
 
-    def _reader(self, site: str) -> tuple[Reader, list[int] | None]:
-        column, sae = self.store[site], self.sae
+    def _reader(self, subject: Subject) -> tuple[Reader, list[int] | None]:
+        columns = [part.store[part.site] for part in subject.parts if part.store is not None]
+        sae = subject.coder
         if sae is None:
-            return Reader(column, self.device, widest=self.task.outputs), None
+            return Reader(columns, self.device, widest=self.task.outputs), None
         count = sae.config.n_learned_features
         # Encoding a block reads the whole encoder, so blocks of 8 times the usual size pay off.
-        everything = Reader(column, self.device, sae.encode, max(count // 8, self.task.outputs))
+        everything = Reader(columns, self.device, sae.encode, max(count // 8, self.task.outputs))
         latents = choose_latents(everything, self.task, count, self.k)
         encode = partial(encode_chosen, sae, latents)
-        return Reader(column, self.device, encode, max(self.k, self.task.outputs)), latents
+        return Reader(columns, self.device, encode, max(self.k, self.task.outputs)), latents
 
     def _fit(
         self, task: Task, solver: Solver, validation: Features, penalties: Sequence[float]

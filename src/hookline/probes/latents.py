@@ -1,4 +1,4 @@
-"""Choosing the few latents of an SAE that say most about a target."""
+"""Choosing the few latents of a coder that say most about a target."""
 
 import torch
 
@@ -32,8 +32,8 @@ def choose_latents(encode: Reader, task: Task, latents: int, k: int) -> list[int
     live = (spread > 1e-6 * squares).nonzero()[:, 0]
     if not len(live):
         raise InputError(
-            f"No latent of this SAE changes on {encode.column.name!r}, so there is nothing to "
-            "probe. Use an SAE that was trained on this site."
+            f"No latent of this coder changes on {encode.name!r}, so there is nothing to "
+            "probe. Use one that was trained on this site."
         )
     strength = products[:, live].abs() / spread[live].sqrt()
     turns = live[strength.argsort(dim=1, descending=True, stable=True)[:, :k].T]

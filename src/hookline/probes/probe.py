@@ -13,14 +13,16 @@ from hookline._console import first_few
 from hookline._display import one_line
 from hookline._files import PathLike, as_path
 from hookline._sealed import read_sealed, write_sealed
-from hookline.coders import Provenance, SparseAutoencoder, SparseAutoencoderConfig
+from hookline.coders import Coder, Crosscoder, Provenance, Transcoder
+from hookline.coders.config import AnyConfig
 from hookline.coders.formats import files
 from hookline.coders.formats.weights import assemble
+from hookline.coders.kinds import of_its_kind
 from hookline.errors import DamagedFileError, InputError
 
 Label = str | int
 CONFIG = "probe.json"
-_VERSION = 1
+_VERSION = 2
 _REMEDY = "Restore the probe from a copy, or train it again."
 _LATENTS_AT_ONCE = 1 << 24
 
@@ -49,13 +51,14 @@ class ProbeRecord(pydantic.BaseModel, frozen=True, extra="forbid"):
 
 class _Manifest(pydantic.BaseModel, frozen=True, extra="forbid"):
     format: Literal["hookline-probe"] = "hookline-probe"
-    version: Literal[1] = 1
+    version: Literal[1, 2]
+    """2 if the coder is not an SAE, so that older releases still open all the others."""
     probe: ProbeRecord
-    sae: tuple[SparseAutoencoderConfig, Provenance] | None
+    sae: tuple[AnyConfig, Provenance] | None
     weights: files.Seal
 
 
-def encode_chosen(sae: SparseAutoencoder, latents: list[int], x: Tensor) -> Tensor:
+def encode_chosen(sae: Coder, latents: list[int], x: Tensor) -> Tensor:
     """`sae.encode(x)[..., latents]`, a few rows at a time so as never to hold rows by latents."""
     tiles = x.reshape(-1, x.shape[-1]).split(
         max(1, _LATENTS_AT_ONCE // sae.config.n_learned_features)
@@ -67,7 +70,7 @@ def encode_chosen(sae: SparseAutoencoder, latents: list[int], x: Tensor) -> Tens
 class Probe(nn.Module):
     """`scores = (features - centre) @ weight.T + bias`: one per label, or a continuous value.
 
-    The features are a flattened row of raw activations, or the chosen `latents` of `sae`.
+    The features are a flattened row of raw activations, or the chosen `latents` of the coder `sae`.
     `accuracy` and `balanced_accuracy` (classes) or `r2` (continuous) are on the test rows.
     `control` is the accuracy or R² with shuffled labels, and `baseline` that of always answering
     with the training rows' commonest label or mean. `unlabelled` counts the rows that were left out
@@ -82,7 +85,7 @@ class Probe(nn.Module):
         weight: Tensor,
         bias: Tensor,
         centre: Tensor,
-        sae: SparseAutoencoder | None = None,
+        sae: Coder | None = None,
     ) -> None:
         super().__init__()
         self._record = record
@@ -107,7 +110,10 @@ class Probe(nn.Module):
         """Scores (..., outputs) of activations (..., *row shape).
 
         Of a tuple or list, which is how `Prober` hands over a block's output, the first element.
+        A probe on a crosscoder takes its sites side by side, or as a list with a tensor for each.
         """
+        if isinstance(self.sae, Crosscoder):
+            x = self.sae._checked(x, self.sae.config.n_input_features, "activations")
         rows = x if isinstance(x, Tensor | np.ndarray) else x[0]
         if not isinstance(rows, Tensor):
             rows = torch.tensor(x, device=self.centre.device)
@@ -137,7 +143,8 @@ class Probe(nn.Module):
         """The unit vector, shaped like a row, that favours `label` over the other labels.
 
         With two labels the default is the second. For a continuous target, `label` numbers the
-        output. A probe on latents gives the weighted sum of their decoder directions.
+        output. A probe on latents gives the weighted sum of their decoder directions. A
+        transcoder's lie in another site than the probe's, so its encoder's directions are summed.
         """
         choices: Sequence[Label] = self.labels or range(len(self.weight))
         if label is None and len(choices) <= (2 if self.labels else 1):
@@ -151,7 +158,9 @@ class Probe(nn.Module):
         if self.labels:
             vector = vector - self.weight.mean(0)
         if self.sae is not None:
-            vector = vector @ self.sae.directions[self.latents].to(vector.dtype)
+            is_transcoder = isinstance(self.sae, Transcoder)
+            directions = self.sae.encoder.weight if is_transcoder else self.sae.directions
+            vector = vector @ directions[self.latents].to(vector.dtype)
         return nn.functional.normalize(vector, dim=0, eps=1e-30).reshape(self._record.shape)
 
     def as_dict(self) -> dict[str, Any]:
@@ -176,12 +185,14 @@ class Probe(nn.Module):
         )
 
     def save(self, folder: PathLike, *, overwrite: bool = False) -> None:
-        """Write the probe, with its SAE if it has one. Only `overwrite` replaces another probe."""
+        """Write the probe, with its coder if it has one. Only `overwrite` replaces another."""
         path = as_path(folder)
         sae = None if self.sae is None else (self.sae.config, self.sae.provenance)
+        version = 1 if sae is None or sae[0].kind == "SAE" else 2
+        fields = {"version": version, "probe": self._record, "sae": sae}
         with files.saving(path, CONFIG, files.WEIGHTS, "the probe", overwrite=overwrite) as draft:
             seal = files.write_tensors(draft / files.WEIGHTS, self.state_dict())
-            write_sealed(draft / CONFIG, _Manifest(probe=self._record, sae=sae, weights=seal))
+            write_sealed(draft / CONFIG, _Manifest.model_validate({**fields, "weights": seal}))
 
     @classmethod
     def load(cls, folder: PathLike) -> "Probe":
@@ -201,7 +212,7 @@ class Probe(nn.Module):
         if manifest.sae is not None:
             names = [name for name in tensors if name.startswith("sae.")]
             weights = {name.removeprefix("sae."): tensors.pop(name) for name in names}
-            sae = SparseAutoencoder._of(assemble(manifest.sae[0], weights, path, manifest.sae[1]))
+            sae = of_its_kind(assemble(manifest.sae[0], weights, path, manifest.sae[1]))
         if not _consistent(record, sae):
             raise DamagedFileError(f"{root / CONFIG} contradicts itself. {_REMEDY}")
         width = math.prod(record.shape) if record.latents is None else len(record.latents)
@@ -210,7 +221,7 @@ class Probe(nn.Module):
         return cls(record, tensors["weight"], tensors["bias"], tensors["centre"], sae)
 
 
-def _consistent(record: ProbeRecord, sae: SparseAutoencoder | None) -> bool:
+def _consistent(record: ProbeRecord, sae: Coder | None) -> bool:
     if record.labels is not None and len(record.labels) != record.outputs:
         return False
     if sae is None or not record.latents:

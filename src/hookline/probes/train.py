@@ -2,24 +2,25 @@
 
 import copy
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from hookline._arguments import as_list, check_choice, optional_whole_number, whole_number
+from hookline._arguments import check_choice, optional_whole_number, whole_number
 from hookline._files import PathLike
-from hookline.coders import SparseAutoencoder
-from hookline.coders.applying import as_sae, fitting_column
+from hookline.coders import AnyCoder, Crosscoder
+from hookline.coders.applying import as_coder
+from hookline.coders.fitting import stores_of
 from hookline.errors import InputError
 from hookline.memory import available_memory
 from hookline.parallel import explain_out_of_memory, training_device
 from hookline.probes.job import LOSSES, Job
 from hookline.probes.probe import Probe
+from hookline.probes.subjects import one_store, site_names, subjects_in
 from hookline.probes.targets import Target, make_task
-from hookline.store import Store, as_store
-from hookline.store.reader import matching_columns, verify_before_use
+from hookline.store import Store
+from hookline.store.reader import verify_before_use
 
 _PENALTIES = tuple(10.0**power for power in range(2, -7, -1))
 _DEFAULT_LATENTS = 16
@@ -27,22 +28,27 @@ _LARGEST_DEFAULT_BUDGET = 2 << 30
 
 
 def train_probe(
-    store: Store | PathLike, site: str | None = None, target: Target = "target", **options: Any
+    store: Store | PathLike | Sequence[Any],
+    site: str | None = None,
+    target: Target = "target",
+    **options: Any,
 ) -> Probe:
     """Fit a linear probe on one site. The `options` are those of `train_probes`."""
-    store = as_store(store)
-    sites = _sites(store, site, target)
-    if len(sites) != 1:
-        raise InputError(
-            f"That is {len(sites)} sites of {store.path}. Choose one of {', '.join(sites)}, or "
-            "call train_probes for them all."
-        )
-    return train_probes(store, sites, target, **options)[sites[0]]
+    coder = options["sae"] = None if options.get("sae") is None else as_coder(options["sae"])
+    if not isinstance(coder, Crosscoder):
+        store = one_store(store)
+        if len(sites := site_names(store, site, target, coder)) != 1:
+            raise InputError(
+                f"That is {len(sites)} sites of {store.path}. Choose one of {', '.join(sites)}, or "
+                "call train_probes for them all."
+            )
+    [probe] = train_probes(store, site, target, **options).values()
+    return probe
 
 
 @torch.no_grad()
 def train_probes(
-    store: Store | PathLike,
+    store: Store | PathLike | Sequence[Any],
     sites: str | Sequence[str] | None = None,
     target: Target = "target",
     *,
@@ -50,7 +56,7 @@ def train_probes(
     penalty: float | None = None,
     balanced: bool = False,
     continuous: bool | None = None,
-    sae: SparseAutoencoder | PathLike | None = None,
+    sae: AnyCoder | PathLike | None = None,
     k: int | None = None,
     split: Sequence[float] = (0.7, 0.1, 0.2),
     subset: Any = None,
@@ -63,21 +69,28 @@ def train_probes(
     `target` is a column's name, or a label or value for each row. `method` is `logistic`, `ridge`
     or `means`; by default, logistic for classes and ridge for a `continuous` target. `penalty` is
     chosen on the validation rows unless it is given, and `balanced` weighs every class alike.
-    With `sae`, the probe reads the `k` latents that say most about the target. Rows are divided
-    by `store.partition(split, seed)`, and `subset` (a mask or row numbers) keeps some of them.
-    Features are kept in memory up to `memory_budget` bytes, and the rest are read at every pass.
+    Rows are divided by `store.partition(split, seed)`, and `subset` (a mask or row numbers) keeps
+    some of them. Features are kept in memory up to `memory_budget` bytes, and the rest are read at
+    every pass.
+
+    With `sae`, which is any coder, a probe reads the `k` latents that say most about the target.
+    A set of transcoders gives a probe for each layer. A crosscoder gives one, and `store` may then
+    be a list of its stores, of which the first has the target.
     """
     k, seed = optional_whole_number("k", k), whole_number("seed", seed, least=0)
     _check(method, penalty, continuous, sae, k)
-    store, device = as_store(store), training_device(device)
-    if sae is not None:
-        sae = copy.deepcopy(as_sae(sae)).eval().to(device)
-        if sites is None and sae.provenance.site in store.sites:
-            sites = sae.provenance.site
-    names = _sites(store, sites, target)
-    if sae is not None:
-        _check_sae(sae, store, names, k)
-    verify_before_use(store, [*names, target] if isinstance(target, str) else names)
+    device = training_device(device)
+    store, subjects = subjects_in(store, sites, target, None if sae is None else as_coder(sae))
+    for config in (subject.coder.config for subject in subjects if subject.coder is not None):
+        if k is not None and k > config.n_learned_features:
+            raise InputError(
+                f"k is {k}, but the {config.kind} has only {config.n_learned_features} latents. "
+                "Lower k."
+            )
+    parts = [part for subject in subjects for part in subject.parts]
+    for one in stores_of(parts):
+        own = [part.site for part in parts if part.store is one]
+        verify_before_use(one, [*own, target] if one is store and isinstance(target, str) else own)
     if method in ("logistic", "means"):
         continuous = False
     task = make_task(store, target, continuous, split, subset, seed)
@@ -93,15 +106,19 @@ def train_probes(
         method=method or ("logistic" if task.labels else "ridge"),
         penalties=_PENALTIES if penalty is None else (penalty,),
         balanced=balanced,
-        sae=sae,
         k=k or _DEFAULT_LATENTS,
         seed=seed,
         device=device,
         budget=memory_budget,
     )
     remedy = "Lower memory_budget (--memory-budget), or fit on another device (--device)."
+    # Probes keep their coder, so they get a copy. Those of one coder share it.
+    copies = copy.deepcopy([subject.coder for subject in subjects])
     with explain_out_of_memory("fitting probes", remedy):
-        probes = {site: job.probe(site) for site in names}
+        probes = {
+            subject.site: job.probe(subject._replace(coder=coder and coder.eval().to(device)))
+            for subject, coder in zip(subjects, copies, strict=True)
+        }
     return {site: probe.cpu() for site, probe in probes.items()}
 
 
@@ -117,38 +134,6 @@ def _check(
     if penalty is not None and not 0 < penalty < math.inf:
         raise InputError(f"penalty is {penalty}. Give a positive number, or leave it out.")
     if k is not None and sae is None:
-        raise InputError(f"k is {k}, and counts an SAE's latents. Give an SAE, or leave k out.")
-
-
-def _check_sae(sae: SparseAutoencoder, store: Store, sites: list[str], k: int | None) -> None:
-    config = sae.config
-    if config.n_components is not None:
-        raise InputError("This SAE has several components. Probe with an SAE of one site.")
-    if k is not None and k > config.n_learned_features:
         raise InputError(
-            f"k is {k}, but the SAE has only {config.n_learned_features} latents. Lower k."
+            f"k is {k}, and counts latents. Give an SAE or another coder, or leave k out."
         )
-    for site in sites:
-        fitting_column(sae, store, site)
-
-
-def _sites(store: Store, wanted: str | Sequence[str] | None, target: Target) -> list[str]:
-    others = [site for site in store.sites if not (isinstance(target, str) and site == target)]
-    found = [site for site in others if store[site].dtype.is_floating_point]
-    if wanted is not None:
-        found = matching_columns(store, as_list(wanted), among=found)
-    if isinstance(target, str) and target in found:
-        raise InputError(
-            f"{target!r} is the target, so it cannot also be the site to probe. Choose a site "
-            f"from: {', '.join(others)}."
-        )
-    if not found:
-        raise InputError(
-            f"There is no site to probe. {store.path} has: {', '.join(store.columns)}."
-        )
-    return sorted(set(found), key=_natural)
-
-
-def _natural(name: str) -> list[Any]:
-    parts = re.split(r"(\d+)", name)
-    return [(int(part), part) if place % 2 else part for place, part in enumerate(parts)]
