@@ -1,6 +1,7 @@
 """Reads that notice damage: checksums, and JSON that is checked against a model."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -59,13 +60,25 @@ def read_json(path: Path, model: type[Model], remedy: str) -> Model:
     return _validate(path, _parse(path, remedy), model, remedy)
 
 
-def _parse(path: Path, remedy: str) -> Any:
+def read_yaml(path: Path, model: type[Model], remedy: str) -> Model:
+    import yaml
+
     try:
-        return json.loads(path.read_bytes())
+        return _validate(path, _parse(path, remedy, yaml.safe_load, "YAML"), model, remedy)
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).split())
+        raise DamagedFileError(f"{path} is not valid YAML ({cause}). {remedy}") from error
+
+
+def _parse(
+    path: Path, remedy: str, parse: Callable[[bytes], Any] = json.loads, language: str = "JSON"
+) -> Any:
+    try:
+        return parse(path.read_bytes())
     except OSError as error:
         raise DamagedFileError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
     except (ValueError, RecursionError) as error:
-        raise DamagedFileError(f"{path} is not valid JSON ({error}). {remedy}") from error
+        raise DamagedFileError(f"{path} is not valid {language} ({error}). {remedy}") from error
 
 
 def _validate(path: Path, fields: Any, model: type[Model], remedy: str) -> Model:

@@ -21,6 +21,7 @@ from hookline.coders.kinds import blocks_of
 from hookline.errors import DamagedFileError, InputError
 from tests.coders.test_formats import KINDS, assert_same, make
 
+SAMPLES = Path(__file__).parent.parent / "samples"
 GPT2 = "openai-community/gpt2"
 
 
@@ -91,7 +92,7 @@ def test_a_set_notices_a_layer_that_is_missing_or_replaced(tmp_path):
         load_coder(tmp_path)
 
 
-FORMATS = [("hookline", "topk")]
+FORMATS = [("hookline", "topk"), ("sparsify", "topk"), ("circuit-tracer", "jumprelu")]
 
 
 @pytest.mark.parametrize(("format", "architecture"), FORMATS)
@@ -123,7 +124,7 @@ def test_a_crash_never_leaves_a_mixed_set(tmp_path, monkeypatch, format, archite
         patch.setattr(Path, "replace", crashing)
         with pytest.raises(KeyboardInterrupt):
             coders.save(tmp_path, format, overwrite=True)
-    with pytest.raises((DamagedFileError, InputError), match=r"\.json|\.yaml"):
+    with pytest.raises((DamagedFileError, InputError), match=r"\.json|\.yaml|Choose from"):
         load_coder(tmp_path)
     coders.save(tmp_path, format, overwrite=True)
     assert_alike(load_coder(tmp_path), coders)
@@ -135,3 +136,22 @@ def test_a_set_removes_no_coder_that_is_not_a_sets(tmp_path):
     with pytest.raises(InputError, match=r"other files.*layer_7"):
         transcoders().save(tmp_path, overwrite=True)
     assert_alike(load_coder(tmp_path / "layer_7"), sae)
+
+
+X = torch.tensor([2.0, 1])
+
+
+def test_version_3_still_opens():
+    skip = load_coder(SAMPLES / "transcoder-v3")
+    assert [part.tolist() for part in skip(X)] == [[2, 0, 3], [6, 6, 5.5]]
+    assert (skip.reads, skip.writes) == (("h.0.mlp:input",), ("h.0.mlp",))
+    cross = load_coder(SAMPLES / "crosscoder-v3")
+    assert [part.tolist() for part in cross([X, X[:1]])] == [[4, 0], [4.5, 8, -3]]
+    assert [(one.model, one.store) for one in cross.provenance.sources] == [("a/b", 0), ("a/c", 1)]
+
+
+@pytest.mark.parametrize(("name", "second"), [("per-layer", [-1, 2]), ("cross-layer", [5, 4])])
+def test_version_1_sets_still_open(name, second):
+    coders = load_coder(SAMPLES / "transcoders-v1" / name)
+    assert [one.decoded_activations.tolist() for one in coders([X, -X])] == [[3, 5], second]
+    assert coders.sites == ["h.0.mlp:input", "h.0.mlp", "h.1.mlp:input", "h.1.mlp"]

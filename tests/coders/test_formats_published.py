@@ -13,6 +13,7 @@ import sae_lens
 import safetensors.torch
 import torch
 import transformers
+from huggingface_hub.utils import filter_repo_objects
 from sae_lens.loading import pretrained_sae_loaders as loaders
 
 from hookline.coders import Provenance, SparseAutoencoder
@@ -55,13 +56,14 @@ def hub(tmp_path, monkeypatch):
     def snapshot_download(repository, revision, allow_patterns):
         name = f"models--{repository.replace('/', '--')}"
         cache = tmp_path / "cache" / name / "snapshots" / (revision or "main")
-        for file in set(list_repo_files(repository, revision)) & set(allow_patterns):
+        files = list_repo_files(repository, revision)
+        for file in filter_repo_objects(files, allow_patterns=allow_patterns):
             (cache / file).parent.mkdir(parents=True, exist_ok=True)
             (cache / file).unlink(missing_ok=True)
             (cache / file).symlink_to(served / repository / file)
         return str(cache)
 
-    def hf_hub_download(repo_id, filename, subfolder="", force_download=False):
+    def hf_hub_download(repo_id, filename, subfolder="", force_download=False, revision=None):
         return str(served / repo_id / subfolder / filename)
 
     def shapes(repository, file):

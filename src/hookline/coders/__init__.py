@@ -10,6 +10,7 @@ from hookline.coders.config import (
     TranscoderConfig,
 )
 from hookline.coders.kinds import AnyCoder, Crosscoder, Transcoder, Transcoders, load_coder
+from hookline.coders.thresholds import to_jumprelu
 
 __all__ = [
     "AnyCoder",
@@ -25,4 +26,5 @@ __all__ = [
     "TranscoderConfig",
     "Transcoders",
     "load_coder",
+    "to_jumprelu",
 ]

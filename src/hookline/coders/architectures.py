@@ -52,6 +52,17 @@ class TopK(Architecture):
         return torch.zeros_like(pre).scatter_(-1, latents, values.relu())
 
 
+class LinearTopK(Architecture):
+    """circuit-tracer's TopK, which is not trained here. With no ReLU, a latent may be negative."""
+
+    options = ("k",)
+    needs_k = True
+
+    def activate(self, pre: Tensor, vectors: Vectors, k: int, learning: bool) -> Tensor:
+        values, latents = pre.topk(k, sorted=False)
+        return torch.zeros_like(pre).scatter_(-1, latents, values)
+
+
 class BatchTopK(Architecture):
     """Trains on the batch's largest values. Their running cutoff then serves as a threshold."""
 
@@ -121,6 +132,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "batchtopk": BatchTopK(),
     "jumprelu": JumpRelu(),
     "gated": Gated(),
+    "linear_topk": LinearTopK(),
 }
 
 

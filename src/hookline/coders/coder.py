@@ -259,6 +259,9 @@ class Coder(nn.Module):
         latents, slots = self._activate(rows, learning=False), self.config.k
         if self.config.architecture != "topk":
             slots = int(latents.count_nonzero(-1).max()) if len(rows) else 0
+        if self.config.architecture == "linear_topk":  # Its latents may be negative.
+            indices = latents.abs().topk(slots or 1).indices
+            return latents.gather(-1, indices), indices
         return latents.topk(slots or 1)
 
     def _centred(self, x: Tensor) -> Tensor:

@@ -1,12 +1,22 @@
 """Coders' files: Hookline's own, and those of other libraries."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hookline._files import PathLike, as_path
 from hookline.coders.coder import Coder
-from hookline.coders.formats import native, saelens, sets, sparsify
+from hookline.coders.formats import (
+    circuit_tracer,
+    circuit_tracer_writing,
+    native,
+    runs,
+    saelens,
+    saelens_writing,
+    sets,
+    sparsify,
+)
 from hookline.coders.formats.files import saving
 from hookline.coders.formats.loading import load
 from hookline.coders.formats.weights import check_finite
@@ -21,13 +31,24 @@ class _Writer(NamedTuple):
     weights: str | tuple[str, ...]
 
 
+_TRACER = _Writer(circuit_tracer_writing.write, circuit_tracer.CONFIG, circuit_tracer.FILES)
 _FOR_ONE = {
     "hookline": _Writer(native.write, native.CONFIG, native.WEIGHTS),
-    "saelens": _Writer(saelens.write, saelens.CONFIG, saelens.WEIGHTS),
+    "saelens": _Writer(saelens_writing.write, saelens.CONFIG, saelens.WEIGHTS),
     "sparsify": _Writer(sparsify.write, sparsify.CONFIG, sparsify.WEIGHTS),
+    "circuit-tracer": _TRACER,
 }
+
+
+def _as_run(write_one: Callable[[Coder, Path], None], weights: str) -> _Writer:
+    return _Writer(partial(runs.write, write_one), runs.CONFIG, runs.files_with(weights))
+
+
 _FOR_SETS = {
     "hookline": _Writer(sets.write, sets.CONFIG, sets.FILES),
+    "saelens": _as_run(saelens_writing.write, saelens.WEIGHTS),
+    "sparsify": _as_run(sparsify.write, sparsify.WEIGHTS),
+    "circuit-tracer": _TRACER,
 }
 
 
@@ -45,6 +66,8 @@ def save(
         writers, layers, what = _FOR_SETS, list(coder), "the set of transcoders"
     if format not in writers:
         raise InputError(f"Cannot write the format {format!r}. Choose from: {', '.join(writers)}.")
+    if format != "hookline" and layers[0].config.kind == "crosscoder":
+        raise InputError(f"The {format} format has no crosscoders. Save it in the hookline format.")
     for layer in layers:
         check_finite(layer)
     write, config, weights = writers[format]

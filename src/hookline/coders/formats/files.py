@@ -151,6 +151,18 @@ def numbered(name: str) -> tuple[str, ...]:
     return tuple(name.format("[0-9]" * digits) for digits in (1, 2, 3))
 
 
+def layer_files(folder: Path, name: str, count: int | None = None) -> list[Path]:
+    """The file of each layer from 0 on. There are `count`, or as many as the folder holds."""
+    count = count or max(1, len(_matching(folder, numbered(name))))
+    for path in (paths := [folder / name.format(layer) for layer in range(count)]):
+        if not path.exists():
+            raise DamagedFileError(
+                f"{path} is missing, and a set needs every layer. Restore it from a copy, or "
+                "download it again."
+            )
+    return paths
+
+
 @contextmanager
 def _draft(folder: Path) -> Iterator[Path]:
     # Several processes may save the same weights at once, so each has a draft folder of its own.

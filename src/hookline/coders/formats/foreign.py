@@ -13,7 +13,12 @@ import torch
 from torch import Tensor
 
 from hookline.coders.coder import Coder
-from hookline.coders.config import Provenance, SparseAutoencoderConfig
+from hookline.coders.config import (
+    CoderConfig,
+    Provenance,
+    SparseAutoencoderConfig,
+    TranscoderConfig,
+)
 from hookline.coders.formats.files import check_shapes, write_tensors
 from hookline.coders.formats.weights import REMEDY, shapes_of
 from hookline.errors import DamagedFileError, InputError
@@ -28,9 +33,10 @@ _TRANSPOSED = ("W_enc", "W_dec")
 _PROVENANCE = "hookline_provenance"
 
 
-def make_config(path: Path, *sizes: int | None, **options: Any) -> SparseAutoencoderConfig:
+def make_config(path: Path, *sizes: int | None, **options: Any) -> CoderConfig:
+    kind = TranscoderConfig if "n_output_features" in options else SparseAutoencoderConfig
     try:
-        return SparseAutoencoderConfig(*sizes, **options)
+        return kind(*sizes, **options)
     except InputError as error:
         raise DamagedFileError(f"{path} is inconsistent. {error} {REMEDY}") from None
 
@@ -70,7 +76,7 @@ def fold_input_scale(weights: dict[str, Tensor], scale: float) -> None:
 def as_ours(
     tensors: Mapping[str, Tensor],
     names: Names,
-    config: SparseAutoencoderConfig,
+    config: CoderConfig,
     path: Path,
     transposed: Collection[str] = _TRANSPOSED,
 ) -> dict[str, Tensor]:
@@ -97,17 +103,21 @@ def as_theirs(sae: Coder, names: Names, library: str) -> dict[str, Tensor]:
 def write_pair(
     path: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any], provenance: Provenance
 ) -> None:
-    """Write another library's weights and config.
-
-    Provenance goes in the weights' header. If the library trains them further, it writes a new
-    header, so outdated provenance does not survive.
-    """
-    write_tensors(path, tensors, {_PROVENANCE: provenance.model_dump_json()})
+    write_weights(path, tensors, provenance)
     path.with_name(CONFIG).write_text(json.dumps(config, indent=1))
 
 
+def write_weights(path: Path, tensors: Mapping[str, Tensor], provenance: Provenance) -> None:
+    """Write another library's weights, with the provenance in their header.
+
+    If the library trains them further, it writes a new header, so outdated provenance does not
+    survive.
+    """
+    write_tensors(path, tensors, {_PROVENANCE: provenance.model_dump_json()})
+
+
 def written_provenance(path: Path) -> Provenance | None:
-    """What `write_pair` recorded in these weights, if it wrote them."""
+    """What `write_weights` recorded in these weights, if it wrote them."""
     with safetensors.safe_open(path, "pt") as file:
         recorded = (file.metadata() or {}).get(_PROVENANCE)
     try:

@@ -1,11 +1,11 @@
-"""Fetching one SAE from the Hugging Face hub: `owner/repository[@revision][/subfolder]`."""
+"""Fetching one coder from the Hugging Face hub: `owner/repository[@revision][/subfolder]`."""
 
 import glob
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 from hookline._console import first_line
 from hookline.errors import InputError
@@ -30,11 +30,15 @@ def parse(source: str) -> HubName | None:
     return HubName(found[1], revision, PurePosixPath((found[3] or "").lstrip("/")))
 
 
-def download(name: HubName, files: Iterable[PurePath]) -> Path:
-    """Fetch those of `files` that exist, and give the repository's local folder."""
+def download(name: HubName, files: Iterable[PurePath], inside: Iterable[str] = ()) -> Path:
+    """Fetch those of `files` that exist, and give the repository's local folder.
+
+    What matches the patterns `inside`, in the named subfolder, is fetched too.
+    """
     import huggingface_hub
 
     patterns = [glob.escape(str(file)) for file in files]
+    patterns += [str(PurePosixPath(glob.escape(str(name.inside)), one)) for one in inside]
     try:
         folder = huggingface_hub.snapshot_download(
             name.repository, revision=name.revision, allow_patterns=patterns
@@ -47,6 +51,23 @@ def download(name: HubName, files: Iterable[PurePath]) -> Path:
             "repository needs `hf auth login`."
         ) from error
     return Path(folder)
+
+
+def is_address(text: str) -> bool:
+    return text.startswith("hf://")
+
+
+def download_address(address: str) -> Path:
+    """Fetch `hf://owner/repository/file[?revision=name]`, as circuit-tracer's configs spell it."""
+    place, _, query = address.removeprefix("hf://").partition("?")
+    found = _NAME.fullmatch(place)
+    if not found or not found[3]:
+        raise InputError(f"{address} is no file's address. Write hf://owner/repository/file.")
+    revision = parse_qs(query).get("revision", [found[2]])[0]
+    name = HubName(found[1], revision, PurePosixPath(found[3]))
+    if not (path := download(name, [name.inside]) / name.inside).is_file():
+        raise InputError(f"The hub has no file {address}. Correct the config that lists it.")
+    return path
 
 
 def list_files(name: HubName) -> list[str]:

@@ -1,9 +1,9 @@
-"""Finding an SAE's files, and telling their format from their names."""
+"""Finding a coder's files, and telling their format from their names."""
 
 import difflib
 import warnings
 from collections.abc import Callable, Iterable
-from pathlib import Path, PurePath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import BinaryIO, cast, get_args
 
 from hookline._arguments import check_choice
@@ -12,6 +12,7 @@ from hookline._files import PathLike, as_path
 from hookline.coders.coder import Coder
 from hookline.coders.formats import (
     checkpoint,
+    circuit_tracer,
     dictionary_learning,
     foreign,
     gemma_scope,
@@ -19,12 +20,14 @@ from hookline.coders.formats import (
     llama_scope,
     native,
     releases,
+    runs,
     saelens,
     sets,
     sparsify,
     state_dict,
 )
 from hookline.coders.formats.contents import path_of, read_content
+from hookline.coders.formats.files import numbered
 from hookline.coders.formats.weights import REMEDY
 from hookline.coders.normalising import Normalise
 from hookline.errors import DamagedFileError, InputError
@@ -41,6 +44,10 @@ _READERS: dict[str, Callable[[Path], Coder | list[Coder]]] = {
 _PARTS = (*_READERS, native.WEIGHTS, foreign.CONFIG, saelens.SCALER)
 _SINGLE_FILES = (gemma_scope.WEIGHTS_2, dictionary_learning.WEIGHTS, llama_scope.WEIGHTS)
 """Names that a published format uses, but that a file of any other may have too."""
+_MARKS = (*_READERS, *_SINGLE_FILES, circuit_tracer.CONFIG, gemma_scope.LAYER.format(0))
+_GEMMA_LAYERS = numbered(gemma_scope.LAYER)
+_OF_MANY = (*_GEMMA_LAYERS, *numbered(circuit_tracer.ENCODER), *numbered(circuit_tracer.DECODER))
+"""Files that mean nothing without the other layers'."""
 
 
 def load(
@@ -69,6 +76,8 @@ def _read(source: PathLike | BinaryIO, one_file: bool) -> Coder | list[Coder]:
     path = as_path(source)
     if one_file and path.is_file():
         return _read_weights(path)
+    if any(map(path.match, _OF_MANY)):
+        raise InputError(f"{path} is one part of a coder of many layers. Give its folder.")
     if not path.exists():
         name = hub.parse(source) if isinstance(source, str) else None
         if name is None:
@@ -78,18 +87,20 @@ def _read(source: PathLike | BinaryIO, one_file: bool) -> Coder | list[Coder]:
         return _read_folder(path)
     if path.name in _PARTS:
         return _read_folder(path.parent)
+    if path.suffix in (".yaml", ".yml"):
+        return circuit_tracer.read(path.parent, path.name)
     if path.suffix == ".npz":
         return gemma_scope.read(path)
     if path.suffix in state_dict.SUFFIXES:
         return _read_weights(path)
     raise InputError(
-        f"{path} is not an SAE's file. Give an SAE's folder, a Gemma Scope .npz file, or a state "
-        f"dict ({', '.join(state_dict.SUFFIXES)})."
+        f"{path} is not an SAE's file, or another coder's. Give a coder's folder, a Gemma Scope "
+        f".npz file, circuit-tracer's .yaml, or a state dict ({', '.join(state_dict.SUFFIXES)})."
     )
 
 
 def _folder_of(path: PurePath, parts: Iterable[str]) -> PurePath:
-    """The SAE's folder if `path` is one of its `parts`, and otherwise `path`."""
+    """The coder's folder if `path` is one of its `parts`, and otherwise `path`."""
     return next((path.parents[part.count("/")] for part in parts if path.match(part)), path)
 
 
@@ -102,6 +113,8 @@ def _read_weights(source: Path | BinaryIO) -> Coder:
             return gemma_scope.read_second(content, path)
         if path.absolute().match(llama_scope.WEIGHTS):
             return llama_scope.read(content, path)
+        if circuit_tracer.is_layer(path) and "W_enc" in content:
+            return circuit_tracer.read_layer(path)
         if read := releases.reader_of(content, path):
             return read(content, path)
     return state_dict.parse(content, path)
@@ -112,10 +125,16 @@ def _read_folder(folder: Path) -> Coder | list[Coder]:
     for name, read in _READERS.items():
         if name in names:
             return read(folder)
+    if runs.layers_in(folder):
+        return runs.read(folder)
+    if circuit_tracer.is_in(folder):
+        return circuit_tracer.read(folder)
+    if any(PurePath(name).match(pattern) for name in names for pattern in _GEMMA_LAYERS):
+        return gemma_scope.read_layers(folder)
     if checkpoint.RUN_RECORD in names and native.WEIGHTS not in names:
         saved = checkpoint.committed(folder / "checkpoints")
         raise InputError(
-            f"{folder} holds a training run but no {native.CONFIG}. Run the command that began "
+            f"{folder} holds a training run but no finished coder. Run the command that began "
             "it again, to finish it" + (f", or load the checkpoint {saved[-1]}." if saved else ".")
         )
     if "probe.json" in names:
@@ -138,13 +157,24 @@ def _read_folder(folder: Path) -> Coder | list[Coder]:
 
 
 def _fetch(name: hub.HubName) -> Path:
+    """Fetch a coder's files. If they turn out to list a set's layers, fetch those too."""
     inside = name.inside
-    folder = _folder_of(inside, (*_PARTS, llama_scope.WEIGHTS))
+    folder = _folder_of(inside, (*_PARTS, llama_scope.WEIGHTS, circuit_tracer.CONFIG))
     configs = [place / foreign.COMMON_CONFIG for place in (folder, *folder.parents[:2])]
+    configs.append(
+        (folder.parent if circuit_tracer.is_layer(folder) else folder) / circuit_tracer.CONFIG
+    )
     parts = (*_PARTS, *_SINGLE_FILES, llama_scope.CONFIG)
     wanted = [inside, *(folder / part for part in parts), *configs]
-    path = hub.download(name, wanted) / inside
-    if not path.is_file() and not any((path / part).exists() for part in parts):
+    name = name._replace(inside=PurePosixPath(folder))
+    root = hub.download(name, wanted, _GEMMA_LAYERS)
+    here, path = root / folder, root / inside
+    if not here.is_file() and (
+        layers := [*sets.members(here), *runs.members(here), *circuit_tracer.members(here)]
+    ):
+        hub.download(name, [], layers)
+    found = any((path / part).exists() for part in (*parts, *_MARKS))
+    if not (found or path.is_file() or runs.layers_in(path) or circuit_tracer.is_in(path)):
         files = [PurePath(name.repository, file) for file in hub.list_files(name)]
         asked, choices = str(PurePath(name.repository, inside)), _holders(files)
         raise _no_sae(asked, [c for c in choices if c.startswith(asked)] or choices)
@@ -152,17 +182,19 @@ def _fetch(name: hub.HubName) -> Path:
 
 
 def _holders(files: Iterable[PurePath]) -> list[str]:
-    """The folders and the single files that look like SAEs."""
-    marks = (*_READERS, *_SINGLE_FILES)
-    found = (file for file in files if any(map(file.match, (*marks, *releases.FILES))))
-    return sorted({str(_folder_of(file, marks)) for file in found})
+    """The folders and the single files that look like coders."""
+    single = (*releases.FILES, circuit_tracer.LAYER.format(0))
+    found = (file for file in files if any(map(file.match, (*_MARKS, *single))))
+    return sorted({str(_folder_of(file, _MARKS)) for file in found})
 
 
 def _no_sae(place: str, choices: list[str]) -> InputError:
     if choices:
-        return InputError(f"{place} is not one SAE. Choose from: {first_few(choices, 5, str)}.")
+        return InputError(
+            f"{place} is not one SAE or other coder. Choose from: {first_few(choices, 5, str)}."
+        )
     return InputError(
-        f"{place} holds no SAE: it has none of {', '.join((*_READERS, *_SINGLE_FILES))}. Give the "
+        f"{place} holds no SAE or other coder: it has none of {', '.join(_MARKS)}. Give the "
         "folder that `hookline train` or another library saved."
     )
 
@@ -173,5 +205,5 @@ def _no_such_path(path: Path) -> InputError:
     return InputError(
         f"There is no file or folder {path}. "
         + (f"Did you mean {path.with_name(close[0])}? " if close else "")
-        + "Give an SAE's folder, or a hub name such as owner/repository/subfolder."
+        + "Give a coder's folder, or a hub name such as owner/repository/subfolder."
     )

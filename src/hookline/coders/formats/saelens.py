@@ -1,4 +1,4 @@
-"""Reading and writing the files of SAELens 6, and reading those of earlier versions."""
+"""Reading the files of SAELens, from before version 6 too."""
 
 import warnings
 from pathlib import Path
@@ -9,18 +9,19 @@ from torch import Tensor
 
 from hookline._sealed import read_json
 from hookline.coders.coder import Coder
-from hookline.coders.config import Provenance, SparseAutoencoderConfig
-from hookline.coders.formats import foreign
+from hookline.coders.config import CoderConfig, Provenance
+from hookline.coders.formats import foreign, transcoders
 from hookline.coders.formats.files import read_tensors
 from hookline.coders.formats.foreign import CONFIG, unsupported
+from hookline.coders.formats.transcoders import Place
 from hookline.coders.formats.weights import REMEDY, assemble
 from hookline.coders.normalising import Normalise
 from hookline.errors import DamagedFileError, HooklineWarning, InputError
 from hookline.models.names import (
     can_be_centred,
-    hook_of_site,
     hub_model,
-    lens_model,
+    mlp_input_of_hook,
+    mlp_input_of_module,
     site_of_hook,
     site_of_module,
 )
@@ -29,7 +30,7 @@ WEIGHTS = "sae_weights.safetensors"
 SCALER = "activation_scaler.json"
 
 _SHARED = {"W_enc": "encoder.weight", "W_dec": "decoder.weight", "b_dec": "tied_bias"}
-_PLAIN = {**_SHARED, "b_enc": "encoder.bias"}
+_PLAIN = transcoders.NAMES
 _GATES = {"b_gate": "encoder.bias", "b_mag": "magnitude_bias", "r_mag": "magnitude_log_scale"}
 NAMES = {
     "standard": _PLAIN,
@@ -37,9 +38,15 @@ NAMES = {
     "jumprelu": {**_PLAIN, "threshold": "threshold"},
     "gated": {**_SHARED, **_GATES},
 }
+TRANSCODERS = {
+    f"{prefix}{'skip_' * skip}transcoder": (architecture, skip)
+    for architecture, prefix in {"standard": "", "topk": "topk_", "jumprelu": "jumprelu_"}.items()
+    for skip in (False, True)
+}
+"""A transcoder's architecture -> that of the SAE with its rule, and whether it has a skip."""
 USE_THERE = "Use it with SAELens."
 
-_BY_ROW: dict[Any, Normalise] = {"constant_norm_rescale": "rescale", "layer_norm": "standardise"}
+BY_ROW: dict[Any, Normalise] = {"constant_norm_rescale": "rescale", "layer_norm": "standardise"}
 # These repositories' files leave out how their rows were normalised. SAELens's registry has it.
 _CORRECTIONS: dict[str, Normalise] = {
     "GPT2-Small-SAEs-Reformatted": "centre",
@@ -59,6 +66,8 @@ class _Metadata(pydantic.BaseModel, protected_namespaces=()):
     hook_name: str | None = None
     hook_point: str | None = None
     hf_hook_name: str | None = None
+    hook_name_out: str | None = None
+    hf_hook_name_out: str | None = None
     hook_head_index: int | None = None
     model_from_pretrained_kwargs: dict[str, Any] | None = None
 
@@ -72,6 +81,7 @@ class _Config(_Metadata):
 
     d_in: int
     d_sae: int
+    d_out: int | None = None
     architecture: str = "standard"
     k: int | None = None
     apply_b_dec_to_input: bool = True
@@ -89,13 +99,23 @@ class _Scaler(pydantic.BaseModel):
 
 def read(folder: Path) -> Coder:
     path = folder / WEIGHTS
+    if not (folder / CONFIG).exists() and foreign.in_path("Llama-Scope-R1-Distill", folder):
+        raise unsupported(folder, "an SAE whose input scale only SAELens's registry has", USE_THERE)
     theirs = read_json(folder / CONFIG, _Config, REMEDY)
     architecture = _architecture(theirs, folder / CONFIG)
-    scale = _input_scale(theirs, folder)
+    if theirs.architecture in TRANSCODERS:
+        place, scale = _place(theirs, folder / CONFIG), 1.0
+        origin, skip = place.provenance, TRANSCODERS[theirs.architecture][1]
+        options = {"n_output_features": theirs.d_out, "skip": skip, **place.options}
+    else:
+        origin, scale = _provenance(theirs.metadata or theirs), _input_scale(theirs, folder)
+        options = {"subtract_bias": theirs.apply_b_dec_to_input}
     tensors = read_tensors(path, REMEDY)
-    config = _config(theirs, architecture, _normalise(theirs, folder), folder / CONFIG)
+    if "subtract_bias" in options:
+        options["normalise"] = _normalise(theirs, folder)
+    config = _config(theirs, architecture, folder / CONFIG, **options)
     tuning = tensors.pop("scaling_factor", tensors.pop("finetuning_scaling_factor", None))
-    weights = foreign.as_ours(tensors, NAMES[architecture], config, path)
+    weights = foreign.as_ours(tensors, names_of(architecture, config), config, path)
     if tuning is not None:
         if tuning.shape != (theirs.d_sae,):
             raise DamagedFileError(f"{path} has a scaling_factor of the wrong shape. {REMEDY}")
@@ -104,12 +124,16 @@ def read(folder: Path) -> Coder:
         _fold_decoder_norms(weights)
     if scale != 1:
         foreign.fold_input_scale(weights, scale)
-    provenance = foreign.written_provenance(path) or _provenance(theirs.metadata or theirs)
-    return assemble(config, weights, path, provenance)
+    return assemble(config, weights, path, foreign.written_provenance(path) or origin)
+
+
+def names_of(architecture: str, config: CoderConfig) -> foreign.Names:
+    return NAMES[architecture] | transcoders.SKIP if config.has_skip else NAMES[architecture]
 
 
 def _architecture(theirs: _Config, path: Path) -> str:
-    name, function = theirs.architecture, theirs.activation_fn_str or theirs.activation_fn
+    name = TRANSCODERS.get(theirs.architecture, (theirs.architecture, False))[0]
+    function = theirs.activation_fn_str or theirs.activation_fn
     if name not in NAMES:
         checkpoint = "Save it with SAELens's save_inference_model, and load that."
         remedy = checkpoint if name.endswith("batchtopk") else USE_THERE
@@ -117,33 +141,30 @@ def _architecture(theirs: _Config, path: Path) -> str:
     if function == "topk" and name in ("standard", "topk"):
         return "topk"
     if function not in (None, "relu"):
-        raise unsupported(path, f"a {name} SAE with the activation {function!r}", USE_THERE)
+        raise unsupported(path, f"a {name} coder with the activation {function!r}", USE_THERE)
     return name
 
 
-def _config(
-    theirs: _Config, architecture: str, normalise: Normalise | None, path: Path
-) -> SparseAutoencoderConfig:
+def _config(theirs: _Config, architecture: str, path: Path, **fields: Any) -> CoderConfig:
     options = theirs.activation_fn_kwargs or {}
     k = options.get("k", theirs.k) if architecture == "topk" else None
     if options.get("signed"):
         raise unsupported(path, "a signed TopK", USE_THERE)
     if architecture == "topk" and k is None:
-        raise DamagedFileError(f'{path} describes a TopK SAE without its k. Add "k" to the file.')
+        raise DamagedFileError(f'{path} describes a TopK coder without its k. Add "k" to the file.')
     return foreign.make_config(
         path,
         theirs.d_in,
         theirs.d_sae,
         architecture="relu" if architecture == "standard" else architecture,
         k=k,
-        subtract_bias=theirs.apply_b_dec_to_input,
-        normalise=normalise,
+        **fields,
     )
 
 
 def _normalise(theirs: _Config, folder: Path) -> Normalise | None:
     """What was done to each row in training, by SAELens or by TransformerLens before it."""
-    metadata, by_row = theirs.metadata or theirs, _BY_ROW.get(theirs.normalize_activations)
+    metadata, by_row = theirs.metadata or theirs, BY_ROW.get(theirs.normalize_activations)
     asked = (metadata.model_from_pretrained_kwargs or {}).get("center_writing_weights")
     if not (by_row or foreign.written_provenance(folder / WEIGHTS)):
         for repository, how in _CORRECTIONS.items():
@@ -172,7 +193,7 @@ def _normalise(theirs: _Config, folder: Path) -> Normalise | None:
 def _input_scale(theirs: _Config, folder: Path) -> float:
     """The constant that inputs were multiplied by in training."""
     how = theirs.normalize_activations
-    if how in (None, False, "none", *_BY_ROW):
+    if how in (None, False, "none", *BY_ROW):
         return 1
     if how not in (True, "expected_average_only_in"):
         raise unsupported(folder / CONFIG, f"normalize_activations={how!r}", USE_THERE)
@@ -200,44 +221,26 @@ def _provenance(metadata: _Metadata) -> Provenance:
     return Provenance(model=model, site=site if metadata.hook_head_index is None else None)
 
 
-def write(sae: Coder, folder: Path) -> None:
-    config, origin = sae.config, sae.provenance
-    # At inference a BatchTopK SAE is a JumpReLU, and SAELens saves its own as that too.
-    renamed = {"relu": "standard", "batchtopk": "jumprelu"}
-    architecture = renamed.get(config.architecture, config.architecture)
-    if architecture not in NAMES:
-        raise InputError(
-            f"SAELens has no architecture like {architecture!r}. Save it in the hookline format."
-        )
-    hook = hook_of_site(origin.site, origin.model)
-    if config.normalise == "centre" and not can_be_centred(hook, origin.model):
-        raise InputError(
-            "This SAE centres each row, which SAELens's files can say only of the residual stream "
-            "of GPT-2 or Pythia, and of what is added to it. Save it in the hookline format."
-        )
-    by_row = next((name for name, how in _BY_ROW.items() if how == config.normalise), "none")
-    theirs = {
-        "d_in": config.n_input_features,
-        "d_sae": config.n_learned_features,
-        "dtype": str(sae.tied_bias.dtype).removeprefix("torch."),
-        "device": "cpu",
-        "architecture": architecture,
-        **({"k": config.k} if architecture == "topk" else {}),
-        "apply_b_dec_to_input": config.subtract_bias,
-        "normalize_activations": by_row,
-        "reshape_activations": "hook_z" if hook and hook.endswith("hook_z") else "none",
-        "metadata": {
-            "sae_lens_version": "6.0.0",
-            "sae_lens_training_version": None,
-            "model_name": lens_model(origin.model) if hook else origin.model,
-            # With the second class SAELens hooks Hugging Face's modules by their paths, as we do.
-            "model_class_name": "TransformerBridge" if hook else "AutoModelForCausalLM",
-            "model_from_pretrained_kwargs": (
-                {"center_writing_weights": True} if config.normalise == "centre" else {}
-            ),
-            "hook_name": hook or origin.site,
-            "hf_hook_name": origin.site,
-        },
+def _place(theirs: _Config, path: Path) -> Place:
+    """A transcoder's sites. SAELens undoes no normalisation on its output, so none is taken."""
+    metadata = theirs.metadata or theirs
+    model, loaded_with = hub_model(metadata.model_name), metadata.model_from_pretrained_kwargs or {}
+    hooks = [metadata.hook, metadata.hook_name_out]
+    refused = {
+        "apply_b_dec_to_input": theirs.apply_b_dec_to_input,
+        "normalize_activations": theirs.normalize_activations not in (None, False, "none"),
+        "center_writing_weights": loaded_with.get("center_writing_weights")
+        and any(can_be_centred(hook, model) is not False for hook in hooks),
     }
-    tensors = foreign.as_theirs(sae, NAMES[architecture], "SAELens")
-    foreign.write_pair(folder / WEIGHTS, tensors, theirs, origin)
+    if found := [option for option, is_set in refused.items() if is_set]:
+        raise unsupported(path, f"a transcoder with {' and '.join(found)}", USE_THERE)
+    if metadata.hook and loaded_with.get("fold_ln"):
+        # The norm's gain has then moved into the MLP.
+        hooks[0] = metadata.hook.replace("mlp.hook_in", "ln2.hook_normalized")
+    reads, writes = metadata.hf_hook_name, metadata.hf_hook_name_out
+    # Some releases name the wrong hook for Gemma Scope 2's input, so a module's path comes first.
+    return Place(
+        model,
+        mlp_input_of_module(reads, model) if reads else mlp_input_of_hook(hooks[0], model),
+        (site_of_module(writes, model) if writes else site_of_hook(hooks[1], model),),
+    )

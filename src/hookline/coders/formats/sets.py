@@ -29,6 +29,11 @@ def layer_folder(folder: Path, layer: int) -> Path:
     return folder / f"layer_{layer}"
 
 
+def members(folder: Path) -> tuple[str, ...]:
+    """Patterns for the files that `read` needs besides the list."""
+    return FILES if (folder / CONFIG).exists() else ()
+
+
 def write(layers: Sequence[Coder], folder: Path) -> None:
     for number, layer in enumerate(layers):
         layer_folder(folder, number).mkdir()
