@@ -1,4 +1,4 @@
-"""Sparsity against error, for several autoencoders."""
+"""Sparsity against error, for several coders."""
 
 import json
 from collections import defaultdict
@@ -8,8 +8,9 @@ from pathlib import Path
 
 from hookline._files import PathLike, as_path, claim_folder, write_atomically
 from hookline.analysis.evaluation import Evaluation, evaluate
-from hookline.coders import SparseAutoencoder
-from hookline.coders.applying import as_sae
+from hookline.coders import AnyCoder
+from hookline.coders.applying import as_coder
+from hookline.coders.kinds import blocks_of
 from hookline.errors import InputError
 from hookline.pages.plots import line_plot
 from hookline.store import Store
@@ -20,18 +21,18 @@ _OUTLIER_FIGURES = ("fvu_typical", "outlier_rows", "outliers_decide")
 
 
 def compare_saes(
-    saes: Mapping[str, SparseAutoencoder | PathLike],
+    saes: Mapping[str, AnyCoder | PathLike],
     store: Store | PathLike,
     *,
     out: PathLike | None = None,
 ) -> dict[str, Evaluation]:
-    """Each autoencoder's held-out figures.
+    """Each coder's held-out figures.
 
     `out` gets them as frontier.json and frontier.svg, which replace only an earlier comparison.
     """
     if not isinstance(saes, Mapping):
         raise InputError('Give each SAE a name, as in {"small": sae, "large": "its/folder"}.')
-    loaded = {name: as_sae(sae) for name, sae in saes.items()}
+    loaded = {name: as_coder(sae) for name, sae in saes.items()}
     folder = None if out is None else as_path(out)
     if folder is not None:
         claim_folder(folder, "the comparison of SAEs", _may_stay)
@@ -53,25 +54,27 @@ def _may_stay(entry: Path) -> bool:
     return False
 
 
-def summary(name: str, sae: SparseAutoencoder, result: Evaluation | None) -> dict[str, object]:
-    """One line of the table."""
+def summary(name: str, sae: AnyCoder, result: Evaluation | None) -> dict[str, object]:
+    """One line of the table. A set has the architecture and the k of its first layer."""
+    blocks = blocks_of(sae)
     return {
         "name": name,
-        "site": sae.provenance.site,
-        "architecture": sae.config.architecture,
-        "latents": sae.config.n_learned_features,
-        "k": sae.config.k,
+        "site": blocks[0].provenance.site if len(blocks) == 1 else None,
+        "architecture": blocks[0].config.architecture,
+        "latents": sum(block.config.n_learned_features for block in blocks),
+        "k": blocks[0].config.k,
         **{figure: getattr(result, figure, None) for figure in _FIGURES + _OUTLIER_FIGURES},
     }
 
 
-def _plot(saes: Mapping[str, SparseAutoencoder], results: Mapping[str, Evaluation]) -> str:
-    """A line joins the autoencoders that differ only in their sparsity."""
+def _plot(saes: Mapping[str, AnyCoder], results: Mapping[str, Evaluation]) -> str:
+    """A line joins the coders that differ only in their sparsity."""
     lines: dict[str, list[tuple[float, float]]] = defaultdict(list)
     typical = any(result.outliers_decide for result in results.values())
     for name, sae in saes.items():
-        config, result = sae.config, results[name]
-        parts = [sae.provenance.site, config.architecture, f"{config.n_learned_features:,}"]
+        config, result, line = blocks_of(sae)[0].config, results[name], summary(name, sae, None)
+        kind = ["cross-layer" * config.cross_layer, "skip" * config.has_skip]
+        parts = [str(line["site"] or ""), config.architecture, *kind, f"{line['latents']:,}"]
         fvu = result.fvu_typical if typical and result.fvu_typical is not None else result.fvu
         lines[" ".join(filter(None, parts))].append((result.l0, fvu))
     return line_plot(
