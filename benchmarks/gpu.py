@@ -76,8 +76,8 @@ def started(rows: Tensor, latents: int, tuning: hl.Tuning | None = None, **field
         Communicator.alone(),
     )
     recipe = make_recipe(options.open_rows(rows[:BATCH].cpu(), None), config, options)
-    step = Step(recipe, State.blank(recipe, DEVICE, comm), kernels_for(DEVICE, "triton"), comm)
-    start(step, Pair(rows, rows), None)
+    step = Step(recipe, [State.blank(recipe, DEVICE, comm)], kernels_for(DEVICE, "triton"), comm)
+    start(step.blocks[0], Pair(rows, rows), None)
     return step
 
 
@@ -88,7 +88,7 @@ def ours(step: Step, graphed: bool = True) -> Learn:
         number, arguments = next(numbers), (Pair(batch, batch), [len(batch)])
         step.schedule(number)
         _ = graphs.take(step, *arguments) if graphed else step(*arguments)
-        step.restarts.after(number)
+        step.restart_latents(number)
 
     return learn
 
@@ -157,7 +157,7 @@ def against_peers(rows: Tensor, latents: int) -> Iterator[Figure]:
     peak = torch.cuda.max_memory_allocated() - rows.nbytes
     yield Figure("Hookline, `triton`", fastest, "ms")
     yield Figure("without its graph", milliseconds(ours(step, False), rows, OUR_STEPS), "ms")
-    step = Step(step.recipe, step.state, kernels_for(DEVICE, "torch"), step.comm)
+    step = Step(step.recipe, [step.blocks[0].state], kernels_for(DEVICE, "torch"), step.comm)
     yield Figure("Hookline, `torch`", milliseconds(ours(step), rows, OUR_STEPS), "ms")
     del step
 

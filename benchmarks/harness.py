@@ -59,12 +59,13 @@ def peak_megabytes(*arguments: object) -> float:
 
 
 def activations(model: str = MODEL, site: str = SITE, tokens: int = 512_000) -> Path:
-    """A store of `site` on Python's own prose, collected once and kept."""
+    """A store of `site`, or of all "mlps", on Python's own prose, collected once and kept."""
     import hookline as hl
 
     folder = CACHE / f"{model.replace('/', '--')}-{site}-{tokens}"
     try:
         hl.open_store(folder)
     except hl.HooklineError:
-        hl.collect_from(model, sites=[site], tokens=tokens, out=folder)
+        sites = hl.load_model(model).mlp_sites() if site == "mlps" else [site]
+        hl.collect_from(model, sites=sites, tokens=tokens, out=folder)
     return folder

@@ -10,6 +10,7 @@ from .coders import Transcoder as Transcoder
 from .coders import TranscoderConfig as TranscoderConfig
 from .coders import Transcoders as Transcoders
 from .coders import load_coder as load_coder
+from .coders import to_jumprelu as to_jumprelu
 from .collection import collect as collect
 from .collection import collect_from as collect_from
 from .diagnosis import doctor as doctor
@@ -69,7 +70,10 @@ from .store import open_store as open_store
 from .training import Tuning as Tuning
 from .training import choose_config as choose_config
 from .training import plan_sweep as plan_sweep
+from .training import train_crosscoder as train_crosscoder
 from .training import train_sae as train_sae
 from .training import train_saes as train_saes
+from .training import train_transcoder as train_transcoder
+from .training import train_transcoders as train_transcoders
 
 __version__: str

@@ -1,9 +1,11 @@
-"""The whole job: text or images in, an evaluated SAE and its report out."""
+"""The whole job: text or images in, an evaluated SAE or transcoders and a report out."""
 
 import os
+import shutil
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -14,11 +16,11 @@ from hookline._arguments import optional_whole_number, whole_number
 from hookline._console import say
 from hookline._display import html_table, one_line
 from hookline._files import PathLike, as_path, claim_folder
-from hookline._replacing import check_replaceable
+from hookline._replacing import check_replaceable, discard
 from hookline._sealed import file_checksum, read_sealed, write_sealed
 from hookline.analysis.evaluation import Evaluation, evaluate, outlier_warning
 from hookline.analysis.highlights import Highlight
-from hookline.coders import SparseAutoencoder, SparseAutoencoderConfig
+from hookline.coders import AnyCoder, SparseAutoencoderConfig
 from hookline.coders.architectures import architecture_named
 from hookline.collection import collect_from
 from hookline.data.parts import choose_part
@@ -32,10 +34,11 @@ from hookline.parallel import get_global_communicator, training_device
 from hookline.store.codecs import DTypeLike
 from hookline.store.manifest import store_files
 from hookline.store.trees import digest
-from hookline.training import choose_config, train_sae
+from hookline.training import train_sae, train_transcoders
 from hookline.training.run_folder import training_files
 
 _MARK, _FINDINGS = ".hookline-run", "findings.json"
+_SAE, _TRANSCODERS = "sae", "transcoders"
 
 
 class RunResult(NamedTuple):
@@ -47,8 +50,13 @@ class RunResult(NamedTuple):
     evaluation: Evaluation
     highlights: list[Highlight]
 
+    @property
+    def coder(self) -> Path:
+        """The folder of the SAE or of the transcoders. `sae` is another name for it."""
+        return self.sae
+
     def _paths(self) -> dict[str, str]:
-        return {"store": str(self.store), "sae": str(self.sae), "report": str(self.report)}
+        return {"store": str(self.store), self.sae.name: str(self.sae), "report": str(self.report)}
 
     def __repr__(self) -> str:
         return one_line("RunResult", **self._paths(), evaluation=self.evaluation)
@@ -96,14 +104,28 @@ def run(
     trust_remote_code: bool = False,
     device_map: Any = None,
     overwrite: bool = False,
+    transcoders: bool = False,
+    cross_layer: bool = False,
+    skip: bool = False,
 ) -> RunResult:
     """Collect, train, evaluate and report into the folder `out`, skipping what is finished.
 
     The arguments are those of `collect_from` and `train_sae`. With `overwrite`, nothing is skipped.
+    With `transcoders`, every MLP of the model gets one, and `cross_layer` and `skip` are as for
+    `train_transcoders`.
     """
     root, comm = as_path(out), get_global_communicator()
-    store, folder, page = root / "store", root / "sae", root / "report.html"
+    transcoders |= cross_layer
+    store, page = root / "store", root / "report.html"
+    folder = root / (_TRANSCODERS if transcoders else _SAE)
     with comm.agree():
+        if transcoders and site is not None:
+            raise InputError(
+                "A run with transcoders takes every MLP, so leave site out. For one of them, use "
+                "`hookline collect` and then `hookline train --reads SITE --writes SITE`."
+            )
+        if skip and not transcoders:
+            raise InputError("Only a transcoder has a skip. Give transcoders=True (--transcoders).")
         if device is None and not isinstance(model, str | os.PathLike):
             device = str(models.as_loaded(model, tokenizer=tokenizer).device)
         _check_training(architecture, latents, k, rows, seed, kernels, device)
@@ -119,15 +141,17 @@ def run(
             device_map=device_map,
         )
         loaded, _ = choose_part(loaded, data, site, None)
-        sites = expand_sites(loaded.module, site or loaded.default_site())
-        if len(sites) > 1:
+        if transcoders:
+            sites = loaded.mlp_sites()
+        elif len(sites := expand_sites(loaded.module, site or loaded.default_site())) > 1:
             raise InputError(
                 f"{site!r} matches {len(sites)} sites, and a run takes one. For several, use "
                 "`hookline collect` and then `hookline train`."
             )
         if comm.get_rank() == 0:
             claim_folder(root, "a run", mark=_MARK)
-    say(f"Collecting {sites[0]} of {loaded.name}.")
+    what = f"the inputs and outputs of {len(sites) // 2} MLPs" if transcoders else sites[0]
+    say(f"Collecting {what} of {loaded.name}.")
     with warnings.catch_warnings():
         if tokens == RUN_TOKENS:  # The default is only a limit, which nobody asked to reach.
             warnings.filterwarnings("ignore", "The data has only", HooklineWarning)
@@ -150,10 +174,16 @@ def run(
             token_dtype=token_dtype,
             overwrite=overwrite,
         )
-    config = choose_config(store, architecture=architecture, latents=latents, k=k)
-    sae = train_sae(
+    if overwrite:
+        comm.on_first_rank(lambda: _discard_results(root, but=folder))
+    train: Any = train_sae
+    if transcoders:
+        train = partial(train_transcoders, cross_layer=cross_layer, skip=skip)
+    coder = train(
         store,
-        config=config,
+        architecture=architecture,
+        latents=latents,
+        k=k,
         rows=rows,
         seed=seed,
         out=folder,
@@ -161,10 +191,8 @@ def run(
         kernels=kernels,
         overwrite=overwrite,
     )
-    if overwrite:
-        comm.on_first_rank(lambda: (root / _FINDINGS).unlink(missing_ok=True))
     findings = comm.on_first_rank(
-        lambda: _analyse(root / _FINDINGS, loaded, sae, folder, store, page)
+        lambda: _analyse(root / _FINDINGS, loaded, coder, folder, store, page)
     )
     return RunResult(store, folder, page, findings.evaluation, findings.highlights)
 
@@ -173,7 +201,16 @@ def _run_files(root: Path) -> list[Path]:
     if not (root / _MARK).exists():
         return []
     own = [root / name for name in (_FINDINGS, "report.html", _MARK)]
-    return [*store_files(root / "store"), *training_files(root / "sae"), *own]
+    trained = [file for name in (_SAE, _TRANSCODERS) for file in training_files(root / name)]
+    return [*store_files(root / "store"), *trained, *own]
+
+
+def _discard_results(root: Path, but: Path) -> None:
+    """What came of the store that was replaced. Training replaces `but` itself."""
+    (root / _FINDINGS).unlink(missing_ok=True)
+    for folder in {root / _SAE, root / _TRANSCODERS} - {but}:
+        discard(folder, "a training run", training_files)
+        shutil.rmtree(folder, ignore_errors=True)  # Only its lock is left.
 
 
 def _check_training(
@@ -202,12 +239,12 @@ def _check_training(
 def _analyse(
     record: Path,
     model: "models.LoadedModel",
-    sae: SparseAutoencoder,
+    coder: AnyCoder,
     folder: Path,
     store: Path,
     page: Path,
 ) -> _Findings:
-    weights = digest(sae.state_dict())
+    weights = digest(coder.state_dict())
     # The record only saves time: where it is missing or damaged, the work is done again.
     with suppress(DamagedFileError, OSError):
         findings = read_sealed(record, _Findings, version=1, remedy="")
@@ -216,7 +253,7 @@ def _analyse(
             if warning := outlier_warning(findings.evaluation):
                 warnings.warn(warning, HooklineWarning, stacklevel=1)
             return findings
-    evaluation = evaluate(sae, store, model=model)
+    evaluation = evaluate(coder, store, model=model)
     report = write_report(
         folder, store, page, evaluation=evaluation, model=model, device=model.device
     )

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from functools import partial
 
 import torch
 
@@ -45,6 +46,26 @@ def train(store, out, **options):
     return saes | {"more": more}
 
 
+def make_other_store(path):
+    x = planted.rows(101)
+    sites = {"h.0.mlp:input": x + 50, "h.0.mlp": x[:, :20].relu()}
+    return planted.store(path, **sites, **{"h.1.mlp:input": x[:, 8:], "h.1.mlp": 9 * x.abs()})
+
+
+def train_other_kinds(store, out, **options):
+    """All are written to folders, and one is also gathered without."""
+    options = SETTINGS | {"latents": 50, "k": 3, "tuning": HASTY} | options
+    twin = hl.open_store(f"{store}-twin")
+    calls = {
+        "layers": partial(hl.train_transcoders, store, skip=True),
+        "cross-layer": partial(hl.train_transcoders, store, skip=True, cross_layer=True),
+        "crosscoder": partial(hl.train_crosscoder, [(store, "h.0.mlp"), (twin, "h.1.mlp")]),
+    }
+    coders = {name: call(out=f"{out}/{name}", **options) for name, call in calls.items()}
+    planted.assert_same(coders["cross-layer"], calls["cross-layer"](**options))
+    return coders
+
+
 def die_after(step):
     """The last rank is killed in mid-step, when only some of the sweep's runs have taken it."""
     advance, comm = Run.advance, get_global_communicator()
@@ -67,7 +88,10 @@ def main(store, runs):
             die_after(options.pop("die_after"))
         try:
             with verbose():
-                saes = train(store, **options)
+                if options.pop("other_kinds", False):
+                    saes = train_other_kinds("mlps", **options)
+                else:
+                    saes = train(store, **options)
         except hl.HooklineError as error:
             print(f"rank {comm.get_rank()} refused: {error}\n", end="", flush=True)
             continue

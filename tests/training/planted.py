@@ -3,7 +3,8 @@
 import torch
 
 import hookline as hl
-from hookline.coders import Provenance
+from hookline.coders.config import Provenance, Source
+from hookline.coders.formats.checkpoint import Layer
 from hookline.kernels import kernels_for
 from hookline.parallel import Communicator
 from hookline.training.rows import Pair
@@ -37,18 +38,28 @@ def config(architecture="topk", latents=64, k=3, **options):
 
 
 def started(config, x, y=None, kernels="numba", device="cpu", tuning=None, **options):
-    """The step of a coder that has started on the rows `x`, with `y` as its targets if given."""
+    """The step of a coder that has started on the rows `x`, with `y` as its targets if given.
+
+    A list of configs is a cross-layer transcoder's, whose layers' rows lie side by side.
+    """
     device, comm, pair = torch.device(device), Communicator.alone(), Pair(x, x if y is None else y)
+    first, *later = config if isinstance(config, list) else [config]
+    sources = [Source(site=f"x{n}") for n, _ in enumerate(getattr(first, "widths", ()))]
+    origins = (Provenance(writes=[f"y{n}"]) for n, _ in enumerate(later))
     recipe = Recipe(
-        config=config,
-        provenance=Provenance(),
+        config=first,
+        provenance=Provenance(sources=sources),
+        later=[Layer(config=own, provenance=next(origins)) for own in later],
         stored_dtype="float32",
         tuning=tuning or hl.Tuning(),
         writes=None if y is None else "y",
         **{"rows": 5000, "batch_size": 50, "learning_rate": 3e-3, "steps": 100} | options,
     )
-    step = Step(recipe, State.blank(recipe, device, comm), kernels_for(device, kernels), comm)
-    start(step, pair, None)
+    states = [State.blank(layer, device, comm) for layer in recipe.layers()]
+    step = Step(recipe, states, kernels_for(device, kernels), comm)
+    for number, block in reversed(list(enumerate(step.blocks))):
+        own = Pair(pair.inputs[:, block.reads], pair.targets[:, block.writes])
+        start(block, own, None, step.blocks[number + 1 :])
     return step
 
 

@@ -10,7 +10,7 @@ import hookline as hl
 from hookline.coders import architectures
 from hookline.errors import InputError, MissingExtraError
 from hookline.store import reader
-from hookline.training import rows, sparsity
+from hookline.training import loader_rows, sparsity
 from tests.training import planted
 
 SHORT = {"rows": 1280, "batch_size": 64}
@@ -172,7 +172,7 @@ def test_the_defaults_suit_a_tiny_store(tmp_path, architecture, count, width):
         ({"subset": range(20_001)}, "out of range"),
         ({"start_from": "no/such folder"}, "no file or folder"),
         ({"start_from": hl.SparseAutoencoder(planted.config()), "latents": 9}, "cannot make 9"),
-        ({"start_from": hl.SparseAutoencoder(hl.SparseAutoencoderConfig(8, 9))}, r"\(\.\.\., 8\)"),
+        ({"start_from": hl.SparseAutoencoder(hl.SparseAutoencoderConfig(8, 9))}, "8 wide"),
         ({"latents": 65_536, "k": 65_536, "batch_size": 8192}, "smaller batches"),
         ({"checkpoint_every": 0}, "checkpoint_every is 0"),
         ({"checkpoint_every": 5, "out": None}, "Give out="),
@@ -218,7 +218,7 @@ def test_a_sweep_reads_each_site_once_and_equals_separate_runs(store, tmp_path, 
         loaders.append(hl.Loader(*arguments, **options))
         return loaders[-1]
 
-    monkeypatch.setattr(rows, "Loader", counting)
+    monkeypatch.setattr(loader_rows, "Loader", counting)
     plans = hl.plan_sweep(store, ["x", "shifted"], latents=[48], ks=[2, 4])
     saes = hl.train_saes(store, plans, out=tmp_path, **SHORT)
     assert [loader.state_dict()["step"] for loader in loaders] == [20, 20]

@@ -10,21 +10,21 @@ from hookline.parallel import Communicator
 from hookline.training.graphs import Graphs, replays_on
 from hookline.training.rows import Pair
 from tests.training import planted
-from tests.training.test_step import CASES, ROWS, some_rows
+from tests.training.test_step import CASES, ROWS, started_case
 
 on_both_back_ends = pytest.mark.parametrize("kernels", ["torch", "triton"])
 
 
 def started(case, kernels, device):
     """A step that restarts latents often, and its rows."""
-    (config, fields), x = CASES[case], some_rows().to(device)
-    y = x[:, :7].sin() if case == "transcoder" else None
-    tuning = hl.Tuning(restart_every=3, dead_after=ROWS, **fields)
-    return planted.started(config, x, y, kernels, device, tuning), Pair(x, x if y is None else y)
+    torch.manual_seed(0)
+    step, *rows = started_case(case, kernels, device, restart_every=3, dead_after=ROWS)
+    return step, Pair(*rows)
 
 
 def tensors_of(step):
-    return step.state.per_latent() | step.state.replicated()
+    states = [block.state for block in step.blocks]
+    return [t for state in states for t in (state.per_latent() | state.replicated()).values()]
 
 
 class Recording(TorchDispatchMode):
@@ -48,8 +48,8 @@ def test_every_step_does_the_same_operations_on_the_same_memory(case):
         step.schedule(number)
         with Recording() as recording:
             step(batch, [ROWS])
-        step.restarts.after(number)
-        seen.append((recording.operations, [t.data_ptr() for t in tensors_of(step).values()]))
+        step.restart_latents(number)
+        seen.append((recording.operations, [t.data_ptr() for t in tensors_of(step)]))
     assert all(later == seen[0] for later in seen[1:])
     # This is how a tensor made from Python's numbers shows. A graph cannot copy one to the GPU.
     assert torch.ops.aten.lift_fresh.default not in dict(seen[0][0])
@@ -81,7 +81,7 @@ def test_replays_equal_eager_steps_and_neither_waits_for_the_gpu(case, kernels, 
                     taken.append(torch.stack(step(batch, [size])))
                 else:
                     taken.append(graphs.take(step, batch, [size]))
-                step.restarts.after(number)
+                step.restart_latents(number)
             torch.cuda.set_sync_debug_mode("error")
     finally:
         torch.cuda.set_sync_debug_mode("default")

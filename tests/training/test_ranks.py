@@ -18,9 +18,12 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     job.make_store(root / "store")
     job.train(root / "store", root / "one")
+    for name in ("mlps", "mlps-twin"):
+        job.make_other_store(root / name)
     killed = launch(
         2,
         root,
+        {"out": "others-two", "other_kinds": True},
         {"out": "two", "memory": "shared"},
         {"out": "killed", "checkpoint_every": 1, "die_after": 7},
     )
@@ -59,6 +62,11 @@ def assert_same_runs(first, second, tolerance):
 
 def test_two_ranks_give_the_autoencoders_of_one(root):
     assert_same_runs(root / "one", root / "two", 1e-4)
+
+
+def test_two_ranks_give_the_transcoders_and_the_crosscoder_of_one(root):
+    for name, coder in job.train_other_kinds(root / "mlps", root / "others-one").items():
+        planted.assert_same(coder, hl.load_coder(root / "others-two" / name), 2e-4)
 
 
 def test_restarts_are_part_of_what_is_compared(root):

@@ -30,7 +30,7 @@ def knowing(architecture="topk", writes=None, **tuning):
         config = TranscoderConfig(32, FEATURES, architecture="topk", k=2, n_output_features=48)
     tuning = hl.Tuning(restart_every=EVERY, whiten=False, **tuning)
     step = planted.started(config, x, y, tuning=tuning, batch_size=BATCH, learning_rate=1e-9)
-    state = step.state
+    state = step.blocks[0].state
     for units in (state.inputs, state.targets):
         units.mean.zero_()
         units.scale.fill_(1)
@@ -46,7 +46,7 @@ def one_round(step, rows):
     for number, pair in enumerate(zip(*(part.split(BATCH) for part in rows), strict=True), 1):
         step.schedule(number)
         step(Pair(*pair), [BATCH])
-        step.restarts.after(number)
+        step.restart_latents(number)
 
 
 def kill_spare(state):
@@ -57,7 +57,7 @@ def kill_spare(state):
 @pytest.mark.parametrize("architecture", ["topk", "batchtopk", "jumprelu", "relu"])
 def test_a_dead_latent_takes_the_missing_feature_and_no_other_moves(architecture):
     step, rows = knowing(architecture)
-    state = step.state
+    state = step.blocks[0].state
     kill_spare(state)
     state.lengths[SPARE] = 7
     one_round(step, rows)
@@ -71,7 +71,7 @@ def test_a_dead_latent_takes_the_missing_feature_and_no_other_moves(architecture
 
 def test_a_copy_of_a_common_feature_makes_way_though_it_is_busy():
     step, rows = knowing()
-    state = step.state
+    state = step.blocks[0].state
     state.decoder.value[SPARE] = TRUTH[0]
     state.encoder.value[0], state.encoder.value[SPARE] = 0.55 * TRUTH[0], 0.45 * TRUTH[0]
     one_round(step, rows)
@@ -81,27 +81,27 @@ def test_a_copy_of_a_common_feature_makes_way_though_it_is_busy():
 
 def test_two_dead_latents_never_take_the_same_feature():
     step, (x, _) = knowing()
-    kill_spare(step.state)
+    kill_spare(step.blocks[0].state)
     x[:, 0] = 0
     one_round(step, Pair(x, x))
-    assert (step.state.decoder.value @ TRUTH[SPARE] > 0.6).sum() == 1
+    assert (step.blocks[0].state.decoder.value @ TRUTH[SPARE] > 0.6).sum() == 1
 
 
 def test_noise_displaces_no_latent_that_has_a_feature():
     step, (x, _) = knowing()
     x = x + 0.1 * torch.randn(x.shape, generator=torch.Generator().manual_seed(1))
     one_round(step, Pair(x, x))
-    torch.testing.assert_close(step.state.decoder.value, TRUTH, atol=1e-4, rtol=0)
+    torch.testing.assert_close(step.blocks[0].state.decoder.value, TRUTH, atol=1e-4, rtol=0)
 
 
 def test_a_transcoder_reads_the_feature_in_its_input_and_writes_it_in_its_target():
     writes = normalize(torch.randn(FEATURES, 48, generator=torch.Generator().manual_seed(1)))
     step, rows = knowing(writes=writes)
-    kill_spare(step.state)
-    step.state.encoder.value[SPARE] = TRUTH[0]
+    kill_spare(step.blocks[0].state)
+    step.blocks[0].state.encoder.value[SPARE] = TRUTH[0]
     one_round(step, rows)
-    assert step.state.decoder.value[SPARE] @ writes[SPARE] > 0.99
-    assert normalize(step.state.encoder.value)[SPARE] @ TRUTH[SPARE] > 0.85
+    assert step.blocks[0].state.decoder.value[SPARE] @ writes[SPARE] > 0.99
+    assert normalize(step.blocks[0].state.encoder.value)[SPARE] @ TRUTH[SPARE] > 0.85
 
 
 @pytest.mark.parametrize(
@@ -109,18 +109,18 @@ def test_a_transcoder_reads_the_feature_in_its_input_and_writes_it_in_its_target
 )
 def test_restarts_can_be_kept_from_happening(tuning):
     step, rows = knowing(**tuning)
-    kill_spare(step.state)
+    kill_spare(step.blocks[0].state)
     one_round(step, rows)
-    assert step.state.vectors["bias"].value[SPARE] == -100
+    assert step.blocks[0].state.vectors["bias"].value[SPARE] == -100
 
 
 def test_no_latent_is_judged_before_its_usage_is_known():
     step, rows = knowing()
-    kill_spare(step.state)
+    kill_spare(step.blocks[0].state)
     step(Pair(rows.inputs[:BATCH], rows.inputs[:BATCH]), [BATCH])
-    step.state.misses[1:] = step.state.misses[0].clone()
-    step.restarts.after(EVERY)
-    assert step.state.vectors["bias"].value[SPARE] == -100
+    step.blocks[0].state.misses[1:] = step.blocks[0].state.misses[0].clone()
+    step.restart_latents(EVERY)
+    assert step.blocks[0].state.vectors["bias"].value[SPARE] == -100
 
 
 def test_a_frozen_decoder_keeps_its_directions_while_the_encoder_learns():

@@ -9,7 +9,7 @@ import torch
 import hookline as hl
 from hookline.errors import InputError
 from hookline.feed import budget
-from hookline.training import rows
+from hookline.training import loader_rows
 from tests.training import planted
 
 SHORT = {"latents": 48, "k": 3, "rows": 640, "batch_size": 64, "device": "cpu"}
@@ -41,7 +41,7 @@ def test_tensors_and_arrays_train_as_a_store_of_them_does(x, tmp_path):
         (torch.randn(0, 4), {}, "0 row"),
         (torch.randn(10, 0), {}, "n_input_features"),
         (torch.full((10, 4), torch.nan), {}, "NaN"),
-        ({"x": 1}, {}, "Cannot read a dict"),
+        ({"x": 1}, {}, "Cannot read a int"),
         ([], {}, "one vector per row"),
         (torch.randn(10, 4), {"holdout": 0.2}, "Nothing of a tensor is held out"),
         (torch.randn(10, 4), {"memory": "shared"}, "single store"),
@@ -92,7 +92,7 @@ def test_the_order_depends_on_neither_free_memory_nor_the_rest_of_a_sweep(
     tmp_path, monkeypatch, order
 ):
     store = planted.store(tmp_path / "store", x=planted.rows(3000), wide=torch.randn(3000, 300))
-    monkeypatch.setattr(rows, "_EXACT_ORDER_BYTES", 500_000 if order == "exact" else 0)
+    monkeypatch.setattr(loader_rows, "_EXACT_ORDER_BYTES", 500_000 if order == "exact" else 0)
     options = {"rows": 640, "batch_size": 64}
     alone = hl.train_sae(store, "x", planted.config(), out=tmp_path / "sae", **options)
     assert json.loads((tmp_path / "sae/training.json").read_text())["recipe"]["order"] == order

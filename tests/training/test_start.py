@@ -13,8 +13,10 @@ def test_rare_kinds_of_row_get_a_latent_beside_a_common_one():
     which = torch.cat([torch.zeros(2000, dtype=torch.int64), torch.randint(200, (2000,))])
     config = hl.SparseAutoencoderConfig(256, 128, architecture="topk", k=2)
     step = planted.started(config, kinds[which] + 0.05 * torch.randn(4000, 256))
-    seen = step.state.whitening.apply(step.state.inputs.scaled(kinds), step.kernels)
-    nearest = (step.state.decoder.value @ normalize(seen).T).argmax(1)
+    seen = step.blocks[0].state.whitening.apply(
+        step.blocks[0].state.inputs.scaled(kinds), step.kernels
+    )
+    nearest = (step.blocks[0].state.decoder.value @ normalize(seen).T).argmax(1)
     assert (nearest == 0).sum() < 16
     assert len(nearest.unique()) > 100
 
@@ -22,8 +24,8 @@ def test_rare_kinds_of_row_get_a_latent_beside_a_common_one():
 @pytest.mark.parametrize("latents", [1, 7, 40, 500])
 def test_any_number_of_latents_start_apart_at_unit_norm(latents):
     step = planted.started(planted.config("topk", latents, k=1), torch.randn(50, 32))
-    torch.testing.assert_close(step.state.decoder.value.norm(dim=1), torch.ones(latents))
-    assert len(step.state.decoder.value.unique(dim=0)) == latents
+    torch.testing.assert_close(step.blocks[0].state.decoder.value.norm(dim=1), torch.ones(latents))
+    assert len(step.blocks[0].state.decoder.value.unique(dim=0)) == latents
 
 
 def foreign(architecture, **options):

@@ -1,25 +1,39 @@
 """The step against the same loss written out densely, with autograd and PyTorch's own Adam."""
 
+from functools import partial
+
 import pytest
 import torch
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hookline as hl
-from hookline.coders.config import TranscoderConfig
+from hookline.coders.kinds import of_its_kind
 from hookline.kernels import numba_backend
 from hookline.parallel import Communicator
 from hookline.training import export
-from hookline.training.loop import train
-from hookline.training.planning import Options, make_recipe
 from hookline.training.rows import Pair
-from hookline.training.run import Job
 from tests.training import planted
 
 ROWS, LATENTS, DEAD = 50, 96, slice(10, 40)
 ALL_SLOTS = {"slots": LATENTS}
 AUXK = {"auxiliary_weight": 1 / 32, "auxiliary_k": 8, **ALL_SLOTS}
-CASES = {
+
+
+def transcoder(reads=32, writes=7, **fields):
+    fields = {"architecture": "topk", "k": 3, "n_output_features": writes} | fields
+    return hl.TranscoderConfig(reads, LATENTS, **fields)
+
+
+def cross_layer(**fields):
+    return [
+        transcoder(32, 7, later_widths=(12, 5), **fields),
+        transcoder(9, 12, later_widths=(5,), earlier_layers=1, **fields),
+        transcoder(22, 5, earlier_layers=2, **fields),
+    ]
+
+
+SAES = {
     "topk": (planted.config("topk", LATENTS), {}),
     "batchtopk": (planted.config("batchtopk", LATENTS), ALL_SLOTS),
     "batchtopk in few slots": (planted.config("batchtopk", LATENTS), {"slots": 4}),
@@ -29,10 +43,17 @@ CASES = {
     "fixed l1": (planted.config("relu", LATENTS, k=None, l1_coefficient=0.02), ALL_SLOTS),
     "steered l1": (planted.config("relu", LATENTS), ALL_SLOTS),
     "jumprelu": (planted.config("jumprelu", LATENTS), ALL_SLOTS),
-    "transcoder": (
-        TranscoderConfig(32, LATENTS, architecture="topk", k=3, n_output_features=7),
-        {},
+}
+CASES = SAES | {
+    "transcoder": (transcoder(), {}),
+    "skip": (transcoder(skip=True), {}),
+    "cross-layer": (cross_layer(skip=True), {}),
+    "cross-layer jumprelu": (cross_layer(architecture="jumprelu"), ALL_SLOTS),
+    "cross-layer matryoshka with auxk": (
+        cross_layer(architecture="batchtopk", prefixes=(32,), skip=True),
+        AUXK,
     ),
+    "crosscoder": (hl.CrosscoderConfig(32, LATENTS, widths=(12, 20), architecture="topk", k=3), {}),
 }
 ON_A_GPU = [pytest.param(kernels, "cuda", marks=pytest.mark.gpu) for kernels in ("torch", "triton")]
 back_ends = pytest.mark.parametrize(
@@ -57,89 +78,157 @@ def jump(pre, threshold):
     return (pre > threshold) + smooth - smooth.detach()
 
 
-def dense_loss(step, leaves, inputs, targets, weights):
-    """The loss as the papers write it, the weighted squared error, and the code."""
-    config, tuning, state = step.recipe.config, step.recipe.tuning, step.state
+def dense_code(block, leaves, inputs):
+    """The pre-activations, the code, and each row's penalty."""
+    config, state = block.recipe.config, block.state
     pre = inputs @ leaves["encoder"].T + leaves["bias"]
     coefficient = state.log_coefficient.sum().exp()
-    penalty = 0
     if config.architecture == "topk":
-        code = largest(pre, config.k)
-    elif config.architecture == "batchtopk":
-        code = largest(largest(pre, tuning.slots).flatten(), config.k * len(pre)).view_as(pre)
-    elif config.architecture == "relu":
-        code = pre.relu()
-        penalty = code.sum(1) * (32 * config.l1_coefficient if config.k is None else coefficient)
-    else:
-        on = jump(pre, leaves["threshold"])
-        code, penalty = pre.relu() * on, on.sum(1) * coefficient
+        return pre, largest(pre, config.k), 0
+    if config.architecture == "batchtopk":
+        in_slots = largest(pre, block.recipe.tuning.slots).flatten()
+        return pre, largest(in_slots, config.k * len(pre)).view_as(pre), 0
+    if config.architecture == "relu":
+        weight = 32 * config.l1_coefficient if config.k is None else coefficient
+        return pre, pre.relu(), pre.relu().sum(1) * weight
+    on = jump(pre, leaves["threshold"])
+    return pre, pre.relu() * on, on.sum(1) * coefficient
 
-    decoder = leaves["decoder"] * state.lengths[:, None]
+
+def dense_loss(step, leaves, inputs, targets, weights):
+    """The loss as the papers write it, the weighted squared error, and each layer's code."""
+    config, tuning = step.recipe.config, step.recipe.tuning
     ends = sorted({*config.prefixes, config.n_learned_features})
-    errors = [code[:, :end] @ decoder[:end] + leaves["decoder_bias"] - targets for end in ends]
-    by_row = torch.stack(errors).square().sum(2).mean(0) + penalty
+    errors, by_row, auxk, codes, first = -targets, 0, 0, [], 0
+    for block, own, x in zip(step.blocks, leaves, inputs, strict=True):
+        pre, code, penalty = dense_code(block, own, x)
+        # A layer's latents write to that layer and all later ones. Its bias and skip do not.
+        decoder = pad(own["decoder"] * block.state.lengths[:, None], (first, 0))
+        linear = own["decoder_bias"] + (x @ own["skip"].T if "skip" in own else 0)
+        last = first + linear.shape[-1]
+        errors = errors + pad(linear, (first, targets.shape[1] - last))
+        errors = errors + torch.stack([code[:, :end] @ decoder[:end] for end in ends])
+        if tuning.auxiliary_weight:
+            dead = block.state.idle >= step.recipe.dead_after
+            assert dead.sum() > tuning.auxiliary_k
+            auxk = auxk + largest(pre * dead, tuning.auxiliary_k) @ decoder
+        by_row, codes, first = by_row + penalty, [*codes, code], last
+    by_row = by_row + errors.square().sum(2).mean(0)
     if tuning.auxiliary_weight:
-        dead = state.idle >= step.recipe.dead_after
-        assert dead.sum() > tuning.auxiliary_k
-        auxk = largest(pre * dead, tuning.auxiliary_k) @ decoder + errors[-1].detach()
-        by_row = by_row + tuning.auxiliary_weight * auxk.square().sum(1)
-    return by_row @ weights / 2, errors[-1].square().sum(1) @ weights, code
+        by_row = by_row + tuning.auxiliary_weight * (auxk + errors[-1].detach()).square().sum(1)
+    return by_row @ weights / 2, errors[-1].square().sum(1) @ weights, codes
+
+
+def learned_weights(block):
+    """Each with its factor on the learning rate."""
+    state, recipe = block.state, block.recipe
+    weights = {name: (getattr(state, name), 1) for name in ("encoder", "decoder", "decoder_bias")}
+    for name in ["bias", "threshold"] if recipe.config.architecture == "jumprelu" else ["bias"]:
+        weights[name] = state.vectors[name], recipe.bias_gain
+    return weights | ({"skip": (state.skip, recipe.tuning.skip_gain)} if state.skip else {})
+
+
+def in_training_units(step, rows):
+    states = [block.state for block in step.blocks]
+    inputs, targets, weights = [], [], []
+    xs = rows.inputs.split([len(state.inputs.mean) for state in states], 1)
+    ys = rows.targets.split([len(state.targets.mean) for state in states], 1)
+    for state, x, y in zip(states, xs, ys, strict=True):
+        x, y = state.inputs.scaled(x), state.targets.scaled(y)
+        inputs.append(x - x @ state.whitening.axes @ state.whitening.shrinkage)
+        targets.append(y)
+        weights += [state.inputs.weights(x), state.targets.weights(y)]
+    return inputs, torch.cat(targets, 1), torch.stack(weights).amin(0)
 
 
 def assert_follows_autograd(step, x, y, n_steps=4):
-    state, recipe = step.state, step.recipe
-    learned = ["bias", "threshold"] if recipe.config.architecture == "jumprelu" else ["bias"]
-    ours = {name: getattr(state, name) for name in ("encoder", "decoder", "decoder_bias")}
-    ours |= {name: state.vectors[name] for name in learned}
-    leaves = {name: weight.value.clone().requires_grad_() for name, weight in ours.items()}
-    beta1 = recipe.tuning.betas[0]
-    groups = [{"params": [leaf]} for leaf in leaves.values()]
+    recipe, beta1, leaves, groups = step.recipe, step.recipe.tuning.betas[0], [], []
+    for block in step.blocks:
+        leaves.append({})
+        for name, (weight, gain) in learned_weights(block).items():
+            leaves[-1][name] = weight.value.clone().requires_grad_()
+            groups.append({"params": [leaves[-1][name]], "gain": gain, "ours": weight})
     optimizer = torch.optim.Adam(groups, betas=recipe.tuning.betas, eps=recipe.tuning.epsilon)
 
     for number in range(1, n_steps + 1):
         rows = Pair(*(t[number * ROWS : (number + 1) * ROWS] for t in (x, y)))
-        scaled, targets = state.inputs.scaled(rows.inputs), state.targets.scaled(rows.targets)
-        inputs = scaled - scaled @ state.whitening.axes @ state.whitening.shrinkage
-        weights = state.inputs.weights(scaled).minimum(state.targets.weights(targets))
+        inputs, targets, weights = in_training_units(step, rows)
         assert weights.min() < 0.1
+        for block in step.blocks if recipe.tuning.auxiliary_weight else ():
+            block.state.idle[DEAD] = recipe.dead_after
         optimizer.zero_grad()
-        loss, error, code = dense_loss(step, leaves, inputs, targets, weights)
+        loss, error, codes = dense_loss(step, leaves, inputs, targets, weights)
         loss.backward()
-        idle = (state.idle + ROWS).masked_fill(code.any(0), 0)
+        idle = torch.cat([block.state.idle for block in step.blocks])
+        idle = (idle + ROWS).masked_fill(torch.cat(codes, 1).any(0), 0)
 
-        before = {name: weight.first.clone() for name, weight in ours.items()}
+        before = [group["ours"].first.clone() for group in groups]
         step.schedule(number)
         sums = step(rows, [ROWS])
 
         with torch.no_grad():
-            decoder = leaves["decoder"]
-            decoder.grad -= (decoder.grad * decoder).sum(1, keepdim=True) * decoder
-            for name, group in zip(leaves, optimizer.param_groups, strict=True):
-                group["lr"] = recipe.rate_at(number) * (recipe.bias_gain if name in learned else 1)
+            for decoder in (own["decoder"] for own in leaves):
+                decoder.grad -= (decoder.grad * decoder).sum(1, keepdim=True) * decoder
+            for group in optimizer.param_groups:
+                group["lr"] = recipe.rate_at(number) * group["gain"]
             optimizer.step()
-            decoder.copy_(normalize(decoder))
+            for own in leaves:
+                own["decoder"].copy_(normalize(own["decoder"]))
         assert float(sums.squared_error) == pytest.approx(error.item(), rel=1e-4)
-        assert sums.active == code.count_nonzero()
-        assert torch.equal(state.idle, idle)
-        for name, weight in ours.items():
-            gradient = (weight.first - beta1 * before[name]) / (1 - beta1)
-            torch.testing.assert_close(gradient, leaves[name].grad, rtol=1e-3, atol=1e-3)
-            torch.testing.assert_close(weight.value, leaves[name].detach(), rtol=0, atol=5e-5)
+        assert sums.active == torch.cat(codes).count_nonzero()
+        assert torch.equal(torch.cat([block.state.idle for block in step.blocks]), idle)
+        for group, first in zip(groups, before, strict=True):
+            weight, (leaf,) = group["ours"], group["params"]
+            gradient = (weight.first - beta1 * first) / (1 - beta1)
+            torch.testing.assert_close(gradient, leaf.grad, rtol=1e-3, atol=1e-3)
+            torch.testing.assert_close(weight.value, leaf.detach(), rtol=0, atol=5e-5)
+
+
+def started_case(case, kernels="numba", device="cpu", **more):
+    """The step, with its inputs and its targets."""
+    (config, fields), x = CASES[case], some_rows().to(device)
+    y, configs = None, config if isinstance(config, list) else [config]
+    if configs[0].kind == "transcoder":
+        y = (x @ torch.randn(32, configs[0].output_width).to(device)).relu()
+    if len(configs) > 1:
+        x = torch.cat([x, y[:, :9] + x[:, :9], 5 * x[:, 10:]], 1)
+        y[:, 7:] *= 30
+    if configs[0].kind == "crosscoder":
+        x[:, 12:] *= 30
+    tuning = hl.Tuning(threshold_steering=0, epsilon=1e-3, **fields, **more)
+    return planted.started(config, x, y, kernels, device, tuning), x, x if y is None else y
 
 
 @back_ends
 @pytest.mark.parametrize("case", CASES)
 def test_the_step_matches_dense_autograd(case, kernels, device):
-    (config, fields), x = CASES[case], some_rows().to(device)
-    y = (x @ torch.randn(32, 7).to(device)).relu() if case == "transcoder" else None
-    tuning = hl.Tuning(threshold_steering=0, epsilon=1e-3, **fields)
-    step = planted.started(config, x, y, kernels, device, tuning)
-    if "auxk" in case:
-        step.state.encoder.value[DEAD] *= 0.05
-        step.state.idle[DEAD] = step.recipe.dead_after
-    if case == "topk":
-        step.state.lengths.uniform_(0.5, 2)
-    assert_follows_autograd(step, x, x if y is None else y)
+    step, x, y = started_case(case, kernels, device)
+    for state in (block.state for block in step.blocks):
+        if "auxk" in case:
+            state.encoder.value[DEAD] *= 0.05
+        if case == "topk":
+            state.lengths.uniform_(0.5, 2)
+    assert_follows_autograd(step, x, y)
+
+
+@pytest.mark.parametrize("case", ["transcoder", "skip", "cross-layer", "crosscoder"])
+def test_every_kind_is_exported_with_the_error_that_training_sees(case):
+    step, x, y = started_case(case)
+    for number, rows in enumerate(zip(x.split(ROWS), y.split(ROWS), strict=True), 1):
+        step.schedule(number)
+        step(Pair(*rows), [ROWS])
+    states = [block.state for block in step.blocks]
+    shares = [export.folded(s.per_latent() | s.replicated(), False) for s in states]
+    coder = of_its_kind(export.gather(shares, step.recipe, Communicator.alone()))
+    if case == "cross-layer":
+        predicted = torch.cat(
+            [one.decoded_activations for one in coder(x.split([32, 9, 22], 1))], 1
+        )
+    else:
+        predicted = coder(x).decoded_activations
+    scales = torch.cat([state.targets.scale.expand_as(state.targets.mean) for state in states])
+    error = ((predicted - y) / scales).square().sum(1) @ in_training_units(step, Pair(x, y))[2]
+    assert step(Pair(x, y), [len(x)]).squared_error == pytest.approx(error.item(), rel=1e-4)
 
 
 def test_a_step_wide_enough_to_be_screened_matches_too(monkeypatch):
@@ -168,28 +257,11 @@ def test_the_exported_coder_has_the_error_that_training_sees(architecture, subtr
     for number, rows in enumerate(x.split(ROWS), 1):
         step.schedule(number)
         step(Pair(rows, rows), [ROWS])
-    state = step.state
+    state = step.blocks[0].state
     shares = [export.folded(state.per_latent() | state.replicated(), subtract_bias)]
     sae = export.gather(shares, step.recipe, Communicator.alone())
     error = ((sae(x).decoded_activations - x) / state.targets.scale).square().sum()
     assert step(Pair(x, x), [len(x)]).squared_error == pytest.approx(error.item(), rel=1e-4)
-
-
-@pytest.mark.parametrize("architecture", ["topk", "batchtopk", "jumprelu"])
-def test_a_coder_learns_a_target_that_is_not_its_input(tmp_path, architecture):
-    """The same features are read in 32 dimensions and written, in other directions, in 48."""
-    features = torch.zeros(20_000, 64).scatter_(1, torch.rand(20_000, 64).topk(2).indices, 1)
-    features *= torch.rand_like(features) + 0.5
-    written = normalize(torch.randn(64, 48))
-    x, y = features @ planted.dictionary() + 5, 30 * features @ written - 7
-    options = Options(rows=150_000, device="cpu")
-    source = options.open_rows(planted.store(tmp_path, x=x, y=y), "x", "y")
-    config = TranscoderConfig(32, 96, architecture=architecture, k=2, n_output_features=48)
-    job = Job(source, make_recipe(source, config, options), None)
-    (coder,) = train([job], options, Communicator.alone())
-    predicted = coder.decode_sparse(coder.encode_sparse(x))
-    assert (predicted - y).square().sum() < 0.2 * (y - y.mean(0)).square().sum()
-    assert (written @ coder.directions.T).amax(1).mean() > 0.95
 
 
 class Waits(TorchDispatchMode):
@@ -208,7 +280,7 @@ class Waits(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != "transcoder"])
+@pytest.mark.parametrize("case", [*SAES, "cross-layer"])
 def test_the_host_waits_only_to_read_the_figures_of_twenty_steps(case, monkeypatch):
     (config, fields), waits, by_step = CASES[case], Waits(), {}
     tolist = torch.Tensor.tolist
@@ -218,10 +290,13 @@ def test_the_host_waits_only_to_read_the_figures_of_twenty_steps(case, monkeypat
         return tolist(tensor)
 
     monkeypatch.setattr(torch.Tensor, "tolist", counted_tolist)
+    train = partial(hl.train_sae, some_rows(), config=config)
+    if case == "cross-layer":
+        sites = dict(zip("abcd", some_rows().split(8, 1), strict=True))
+        pairs = [("a", "b"), ("c", "d")]
+        train = partial(hl.train_transcoders, sites, pairs=pairs, cross_layer=True, skip=True)
     with waits:
-        hl.train_sae(
-            some_rows(),
-            config=config,
+        train(
             rows=60 * ROWS,
             batch_size=ROWS,
             tuning=hl.Tuning(restart_every=5, dead_after=100, **fields | ALL_SLOTS),

@@ -1,7 +1,7 @@
 """`hookline collect`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -86,10 +86,24 @@ def collect(
     trust_remote_code: TrustRemoteCode = False,
     device_map: DeviceMap = None,
     overwrite: Overwrite = False,
+    mlps: Annotated[
+        bool, typer.Option("--mlps", help="Every MLP's input and output, for transcoders.")
+    ] = False,
 ) -> None:
     """Write a model's activations to a store, or resume or repair one."""
+    loading: dict[str, Any] = {
+        "revision": revision,
+        "device": device,
+        "tower": tower,
+        "trust_remote_code": trust_remote_code,
+        "device_map": device_map,
+    }
+    given: Any = model
+    if mlps:
+        given, loading = hl.load_model(model, dtype=model_dtype, **loading), {}
+        site = [*(site or ()), *given.mlp_sites()]
     path = hl.collect_from(
-        model,
+        given,
         data,
         out=out,
         sites=site,
@@ -104,8 +118,6 @@ def collect(
         batch_tokens=batch_tokens,
         text_column=text_column,
         label_column=label_column,
-        revision=revision,
-        device=device,
         model_dtype=model_dtype,
         add_generation_prompt=add_generation_prompt,
         roles=split_roles(roles),
@@ -113,10 +125,8 @@ def collect(
         mix=split_weights(mix),
         encoding=encoding,
         token_dtype=token_dtype,
-        tower=tower,
-        trust_remote_code=trust_remote_code,
-        device_map=device_map,
         overwrite=overwrite,
+        **loading,
     )
     facts = hl.describe(path)
     if as_json:

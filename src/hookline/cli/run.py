@@ -8,11 +8,13 @@ import typer
 import hookline as hl
 from hookline.cli._shared import (
     Context,
+    CrossLayer,
     Data,
     Device,
     DeviceMap,
     Dtype,
     Encoding,
+    EveryMlp,
     Json,
     Mix,
     Model,
@@ -21,6 +23,7 @@ from hookline.cli._shared import (
     Pack,
     Roles,
     Seed,
+    Skip,
     TextColumn,
     TokenDtype,
     Tower,
@@ -37,7 +40,7 @@ from hookline.defaults import MODEL, RUN_TOKENS
 
 
 def run(
-    out: Annotated[Path, typer.Option(help="The folder for the store, the SAE and the report.")],
+    out: Annotated[Path, typer.Option(help="The folder for the store, the coder and the report.")],
     model: Model = MODEL,
     data: Data = None,
     site: Annotated[str | None, typer.Option(help="[default: a middle block]")] = None,
@@ -52,7 +55,7 @@ def run(
         float | None, typer.Option(help="Leave out rows with a larger norm, such as sinks.")
     ] = None,
     architecture: Annotated[str, typer.Option(help="topk, batchtopk, jumprelu or relu.")] = "topk",
-    latents: Annotated[int | None, suited_count("The SAE's width.")] = None,
+    latents: Annotated[int | None, suited_count("The SAE's width, or each layer's.")] = None,
     k: Annotated[int | None, suited_count("Active latents per row.")] = None,
     rows: Annotated[int | None, suited_count("Rows to train on, over all epochs.")] = None,
     kernels: Annotated[str, typer.Option(help="auto, torch, numba or triton.")] = "auto",
@@ -69,6 +72,9 @@ def run(
     trust_remote_code: TrustRemoteCode = False,
     device_map: DeviceMap = None,
     overwrite: Overwrite = False,
+    transcoders: EveryMlp = False,
+    cross_layer: CrossLayer = False,
+    skip: Skip = False,
 ) -> None:
     """Collect, train, evaluate and report. Finished stages are skipped."""
     result = hl.run(
@@ -99,9 +105,12 @@ def run(
         trust_remote_code=trust_remote_code,
         device_map=device_map,
         overwrite=overwrite,
+        transcoders=transcoders,
+        cross_layer=cross_layer,
+        skip=skip,
     )
     if as_json:
-        paths = {"store": result.store, "sae": result.sae, "report": result.report}
+        paths = {"store": result.store, result.coder.name: result.coder, "report": result.report}
         highlights = [highlight._asdict() for highlight in result.highlights]
         print_json({**result.evaluation.as_dict(), **paths, "highlights": highlights})
         return

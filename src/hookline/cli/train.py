@@ -10,9 +10,20 @@ import typer
 
 import hookline as hl
 from hookline._console import is_first_rank
-from hookline.cli._shared import Device, Json, Seed, store_or_array, suited_count
-from hookline.cli.trained import print_trained
+from hookline.cli._shared import (
+    CrossLayer,
+    Device,
+    EveryMlp,
+    Json,
+    Seed,
+    Skip,
+    store_or_array,
+    suited_count,
+)
+from hookline.cli.trained import print_other_kind, print_trained
 from hookline.errors import InputError
+
+_AXES = ("site", "architecture", "latents", "k")
 
 
 def train(
@@ -20,14 +31,16 @@ def train(
         list[Path],
         typer.Argument(metavar="STORE...", help="One or more stores, or one .npy file of rows."),
     ],
-    out: Annotated[Path, typer.Option(help="The SAE's folder, or with several their parent.")],
+    out: Annotated[Path, typer.Option(help="The coder's folder, or with several their parent.")],
     site: Annotated[
         list[str] | None, typer.Option(help="A site or a glob. [default: the only one]")
     ] = None,
     architecture: Annotated[
         list[str] | None, typer.Option(help="topk, batchtopk, jumprelu or relu. [default: topk]")
     ] = None,
-    latents: Annotated[list[int] | None, suited_count("The SAE's width.")] = None,
+    latents: Annotated[
+        list[int] | None, suited_count("The coder's width, or each layer's.")
+    ] = None,
     k: Annotated[list[int] | None, suited_count("Active latents per row.")] = None,
     prefix: Annotated[
         list[int] | None, typer.Option(min=1, help="A Matryoshka prefix. Repeat it.")
@@ -58,7 +71,7 @@ def train(
         str | None, typer.Option(help="Rows to use: START:STOP, or a .npy of numbers or a mask.")
     ] = None,
     start_from: Annotated[
-        str | None, typer.Option(metavar="SAE", help="A folder or hub name to fine-tune.")
+        str | None, typer.Option(metavar="CODER", help="A folder or hub name to fine-tune.")
     ] = None,
     tuning: Annotated[
         list[str] | None,
@@ -68,10 +81,20 @@ def train(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Train afresh, in place of the run in --out.")
     ] = False,
+    reads: Annotated[
+        list[str] | None, typer.Option(help="A transcoder's input site. Repeat it for a set.")
+    ] = None,
+    writes: Annotated[list[str] | None, typer.Option(help="The site that it predicts.")] = None,
+    skip: Skip = False,
+    transcoders: EveryMlp = False,
+    cross_layer: CrossLayer = False,
+    crosscoder: Annotated[
+        bool, typer.Option("--crosscoder", help="One code for each --site of each store.")
+    ] = False,
 ) -> None:
-    """Train an SAE on a store, or resume one.
+    """Train an SAE, transcoders or a crosscoder on a store, or resume that.
 
-    Repeat --site, --architecture, --latents or --k to train every combination in one pass.
+    Repeat --site, --architecture, --latents or --k to train every such SAE in one pass.
     """
     data = store_or_array(store[0]) if len(store) == 1 else store
     axes: tuple[list[Any], ...] = (site or [], architecture or [], latents or [], k or [])
@@ -92,14 +115,34 @@ def train(
         "kernels": kernels,
         "overwrite": overwrite,
     }
+    predicts = bool(reads or writes or skip or transcoders or cross_layer)
+    if predicts or crosscoder:
+        if components or max(map(len, axes[1:])) > 1 or (predicts and (crosscoder or site)):
+            raise InputError(
+                "Transcoders take --reads and --writes, and a crosscoder takes --site. Both take "
+                "--architecture, --latents and --k at most once, and no --components."
+            )
+        options |= {
+            name: values[0] for name, values in zip(_AXES[1:], axes[1:], strict=True) if values
+        }
+        options |= {"prefixes": prefix or (), "l1_coefficient": l1_coefficient}
+        coder: Any
+        if crosscoder:
+            held = _crosscoder_sites(store, site or [])
+            coder = hl.train_crosscoder(held, **options)
+        else:
+            held, options["skip"] = store_or_array(store[0]), skip or None
+            coder = _train_transcoders(data, reads, writes, transcoders, cross_layer, options)
+        if is_first_rank():
+            print_other_kind(coder, held, out, as_json)
+        return
     if start_from is not None:
         if prefix or l1_coefficient is not None or components or max(map(len, axes)) > 1:
             raise InputError(
                 "--start-from fine-tunes one SAE and keeps its shape. Give --site and --k at most "
                 "once, and leave out --prefix, --l1-coefficient and --components."
             )
-        names = ("site", "architecture", "latents", "k")
-        given = {name: values[0] for name, values in zip(names, axes, strict=True) if values}
+        given = {name: values[0] for name, values in zip(_AXES, axes, strict=True) if values}
         saes = {out.name: hl.train_sae(data, **given, **options)}
     else:
         shape: dict[str, Any] = {"l1_coefficient": l1_coefficient, "n_components": components}
@@ -110,6 +153,37 @@ def train(
             saes = {name: hl.train_sae(data, *plan, **options) for name, plan in plans.items()}
     if is_first_rank():
         print_trained(saes, store_or_array(store[0]), out, len(saes) > 1, as_json)
+
+
+def _train_transcoders(
+    data: Any,
+    reads: list[str] | None,
+    writes: list[str] | None,
+    is_set: bool,
+    cross_layer: bool,
+    options: dict[str, Any],
+) -> Any:
+    reads, writes = reads or [], writes or []
+    if not (is_set or cross_layer) and len(reads) < 2 and len(writes) < 2:
+        return hl.train_transcoder(data, *reads or [None], *writes, **options)
+    if len(reads) != len(writes):
+        raise InputError("Give one --writes for each --reads, in the order of the layers.")
+    pairs = list(zip(reads, writes, strict=True)) or None
+    return hl.train_transcoders(data, pairs=pairs, cross_layer=cross_layer or None, **options)
+
+
+def _crosscoder_sites(paths: list[Path], patterns: list[str]) -> list[Any]:
+    """Each store's sites that match, or all of them. A .npy file is one site."""
+    from hookline.store.reader import matching_columns
+
+    sites: list[Any] = []
+    for given in map(store_or_array, paths):
+        if isinstance(given, Path):
+            store = hl.open_store(given)
+            sites += [(store, name) for name in matching_columns(store, patterns) or store.sites]
+        else:
+            sites.append(given)
+    return sites
 
 
 def _subset(text: str) -> Any:

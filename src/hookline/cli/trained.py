@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from hookline._console import say
 from hookline.cli._shared import print_json, print_table, print_text
+from hookline.cli.evaluate import print_evaluation
 from hookline.errors import HooklineWarning, InputError
 
 if TYPE_CHECKING:
-    from hookline.coders import SparseAutoencoder
+    from hookline.coders import AnyCoder, SparseAutoencoder
 
 # The heading and the format of each column.
 _COLUMNS = {
@@ -55,6 +56,23 @@ def print_trained(
     print_table((_cells(line, columns) for line in lines), [title for title, _ in columns.values()])
     if plot:
         print_text(f"\nSparsity against error: {plot}")
+
+
+def print_other_kind(coder: "AnyCoder", data: Any, out: Path, as_json: bool) -> None:
+    """Evaluate transcoders or a crosscoder that were just trained into `out`."""
+    from hookline.analysis import evaluate
+
+    result = None
+    try:
+        result = evaluate(coder, data, loss_tokens=0)
+    except InputError as error:
+        warnings.warn(f"Trained, but not evaluated. {error}", HooklineWarning, stacklevel=1)
+    if as_json:
+        print_json({**(result.as_dict() if result else {}), "path": out})
+        return
+    if result:
+        print_evaluation(result)
+    print_text(f"\nSaved in {out}.")
 
 
 def _cells(line: dict[str, Any], columns: dict[str, tuple[str, str]]) -> list[str]:

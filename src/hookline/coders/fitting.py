@@ -64,6 +64,7 @@ def fit(
     config = coder.config
     if writes is not None and config.kind != "transcoder":
         raise InputError(f"This {config.kind} writes what it reads. Leave writes out.")
+    origins: list[tuple[str | None, str | None]]
     if config.kind == "crosscoder":
         if site is not None:
             raise InputError("A crosscoder has several sites. Give a list of (store, site) pairs.")
@@ -83,7 +84,7 @@ def fit(
                 "A transcoder is compared with the site that it predicts. Give a store, or a dict "
                 "of tensors by site, that has both, and name them as site= and writes=."
             )
-        written = [_part(data, _spelt_as_in(data, name), None) for name in names]
+        written = [_part(data, spelt_as_in(data, name), None) for name in names]
     _check_shapes(coder, "takes", reads, config.input_widths, positions)
     _check_shapes(coder, "gives", written, config.output_widths[: len(written)], positions)
     _check_lengths(reads + written)
@@ -120,7 +121,7 @@ def fit_set(
     data = _opened(data)
     if not isinstance(data, Store | Mapping):
         raise InputError("A set reads several sites. Give a store, or a dict of tensors by site.")
-    if missing := [name for name in coders.sites if _spelt_as_in(data, name) not in data]:
+    if missing := [name for name in coders.sites if spelt_as_in(data, name) not in data]:
         raise InputError(
             f"There are no rows for {len(missing)} of this set's sites, such as {missing[0]!r}. "
             "Collect them all, with sites=coders.sites."
@@ -180,12 +181,12 @@ def _by_site(coder: Coder, data: Any) -> list[Any]:
 
 
 def _own_site(data: Any, source: Source) -> str:
-    name = _spelt_as_in(data, source.site)
+    name = spelt_as_in(data, source.site)
     is_only = isinstance(data, Store) and name not in data and len(data.sites) == 1
     return data.sites[0] if is_only else name
 
 
-def _spelt_as_in(data: Any, site: Any) -> Any:
+def spelt_as_in(data: Any, site: Any) -> Any:
     """A site is its module's output by default, so it has two names."""
     plain = site and site.removesuffix(":output")
     return next((name for name in (site, plain, f"{plain}:output") if name in data), site)
@@ -195,7 +196,7 @@ def _part(data: Any, site: str | None, own: str | None) -> Part:
     """The rows that `site` names; by default those of the site `own`, or the only ones."""
     if not isinstance(data, Store | Mapping):
         return Part(None, site or own or "rows", as_tensor(data, "a store or rows"))
-    if site is None and (own := _spelt_as_in(data, own)) in data:
+    if site is None and (own := spelt_as_in(data, own)) in data:
         site = own
     if isinstance(data, Store):
         column = data[data.choose_site(site)]

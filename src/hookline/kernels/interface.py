@@ -84,8 +84,8 @@ class Kernels(Protocol):
     def taking_cores(self) -> AbstractContextManager[object]:
         """A context for a whole step, in which other libraries' threads keep out of the way."""
 
-    def multiply(self, left: Tensor, middle: Tensor, right: Tensor) -> Tensor:
-        """`left @ middle @ right`."""
+    def multiply(self, *matrices: Tensor) -> Tensor:
+        """The product of two or more matrices, from the left. They need not be contiguous."""
 
     def select(self, inputs: Tensor, encoder: Tensor, bias: Tensor, slots: int) -> Code:
         """Each row's largest positive values of `inputs @ encoder.T + bias`, in any order.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 import torch
@@ -35,14 +35,14 @@ class NumbaKernels:
     def taking_cores(self) -> AbstractContextManager[object]:
         return _taking_cores()
 
-    def multiply(self, left: Tensor, middle: Tensor, right: Tensor) -> Tensor:
-        out = left.new_empty(len(left), right.shape[1])
-        a, b, c, product = left.numpy(), middle.numpy(), right.numpy(), out.numpy()
+    def multiply(self, *matrices: Tensor) -> Tensor:
+        out = matrices[0].new_empty(len(matrices[0]), matrices[-1].shape[1])
+        left, *middle, right, product = (matrix.numpy() for matrix in (*matrices, out))
 
         def rows(first: int, last: int) -> None:
-            np.matmul(a[first:last] @ b, c, out=product[first:last])
+            np.matmul(reduce(np.matmul, middle, left[first:last]), right, out=product[first:last])
 
-        _share_products(rows, len(a), len(a) * (b.size + c.size))
+        _share_products(rows, len(left), len(left) * sum(m.numel() for m in matrices[1:]))
         return out
 
     def select(self, inputs: Tensor, encoder: Tensor, bias: Tensor, slots: int) -> Code:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -24,8 +25,8 @@ class TorchKernels:
     def taking_cores(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def multiply(self, left: Tensor, middle: Tensor, right: Tensor) -> Tensor:
-        return left @ middle @ right
+    def multiply(self, *matrices: Tensor) -> Tensor:
+        return reduce(torch.matmul, matrices)
 
     def select(self, inputs: Tensor, encoder: Tensor, bias: Tensor, slots: int) -> Code:
         if inputs.is_cuda and torch.cuda.get_device_capability(inputs.device) >= (8, 0):

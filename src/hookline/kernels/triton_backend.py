@@ -53,8 +53,8 @@ class TritonKernels:
     def taking_cores(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def multiply(self, left: Tensor, middle: Tensor, right: Tensor) -> Tensor:
-        return _PLAIN.multiply(left, middle, right)
+    def multiply(self, *matrices: Tensor) -> Tensor:
+        return _PLAIN.multiply(*matrices)
 
     def select(self, inputs: Tensor, encoder: Tensor, bias: Tensor, slots: int) -> Code:
         return select_by_bfloat16(self, _largest, inputs, encoder, bias, slots)

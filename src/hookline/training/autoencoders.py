@@ -1,6 +1,5 @@
 """`train_sae` and `train_saes`."""
 
-import os
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -8,24 +7,17 @@ from typing import Any, Literal
 
 import torch
 
-from hookline._files import PathLike, as_path
-from hookline._replacing import check_replaceable
-from hookline.coders import CoderConfig, SparseAutoencoder, SparseAutoencoderConfig
+from hookline._files import PathLike
+from hookline.coders import SparseAutoencoder, SparseAutoencoderConfig
 from hookline.errors import InputError
 from hookline.parallel import get_global_communicator
-from hookline.training.loop import train
+from hookline.training.loader_rows import Data
+from hookline.training.loop import prepare, train
 from hookline.training.metrics import Destination
-from hookline.training.planning import (
-    Options,
-    Plan,
-    config_to_fine_tune,
-    make_recipe,
-    suited_config,
-)
-from hookline.training.rows import Data, RowSource
+from hookline.training.planning import Options, make_recipe
 from hookline.training.run import Job
-from hookline.training.run_folder import training_files
 from hookline.training.settings import Tuning
+from hookline.training.shapes import Plan, Shape
 
 
 def train_sae(
@@ -77,8 +69,7 @@ def train_sae(
     """
     given = locals()
     options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
-    shape = {"architecture": architecture, "latents": latents, "k": k}
-    return _train(store, {"": (site, config)}, out, options, shape)[""]
+    return _train(store, {"": (site, config)}, out, options, Shape(architecture, latents, k))[""]
 
 
 def train_saes(
@@ -95,9 +86,9 @@ def train_saes(
     for name in plans:
         if Path(name).name != name or name[:1] in ("", "."):
             raise InputError(f"{name!r} cannot name a subfolder. Use no slash and no leading dot.")
-    if unknown := options.keys() - Options.__dataclass_fields__.keys():
-        raise InputError(f"train_saes has no option {min(unknown)!r}. Shapes go into the plans.")
-    return _train(store, plans, out, Options(**options), {})
+    if shapes := options.keys() & Shape.__dataclass_fields__.keys():
+        raise InputError(f"train_saes has no option {min(shapes)!r}. Shapes go into the plans.")
+    return _train(store, plans, out, Options.of("train_saes", options), Shape())
 
 
 def _train(
@@ -105,56 +96,16 @@ def _train(
     plans: Mapping[str, Plan],
     out: PathLike | None,
     options: Options,
-    shape: dict[str, Any],
+    shape: Shape,
 ) -> dict[str, SparseAutoencoder]:
     """A plan whose name is empty trains in `out` itself."""
     comm, jobs = get_global_communicator(), []
     with comm.agree():
-        root = None if out is None else as_path(out)
-        if root is not None and options.overwrite and comm.get_rank() == 0:
-            inputs = (
-                [options.start_from] if isinstance(options.start_from, str | os.PathLike) else []
-            )
-            for name in plans:
-                check_replaceable(root / name, "a training run", training_files, inputs)
-        options.check(has_folder=root is not None)
+        root = prepare(out, options, comm, list(plans))
         open_rows = cache(lambda site: options.open_rows(data, site))
         for name, (site, config) in plans.items():
             source = open_rows(site)
-            chosen = _config(source, config, options.start_from, **shape)
-            jobs.append(Job(source, make_recipe(source, chosen, options), root and root / name))
-    coders = train(jobs, options, comm, sweep=None if "" in plans else root)
-    return {name: SparseAutoencoder._of(coder) for name, coder in zip(plans, coders, strict=True)}
-
-
-def _config(
-    source: RowSource,
-    config: CoderConfig | None,
-    start_from: SparseAutoencoder | None,
-    architecture: str | None = None,
-    latents: int | None = None,
-    k: int | None = None,
-) -> CoderConfig:
-    if config is not None:
-        if not isinstance(config, SparseAutoencoderConfig):
-            raise InputError(
-                f"config is a {type(config).__name__}. Pass a SparseAutoencoderConfig."
-            )
-        if (architecture, latents, k) != (None, None, None):
-            raise InputError("A config already says latents, k and architecture. Give it or them.")
-    if start_from is None:
-        return config or suited_config(source, architecture or "topk", latents, k)
-    own = config_to_fine_tune(start_from, source, k)
-    asked = {"architecture": architecture, "n_learned_features": latents}
-    if config is not None and config.normalise is None:
-        # The weights only make sense on rows that are normalised as before.
-        config = config.model_copy(update={"normalise": own.normalise})
-    if config is not None and config != start_from.config:
-        asked = config.model_dump(exclude={"k", "prefixes", "l1_coefficient"})
-    for name, value in asked.items():
-        if value not in (None, getattr(own, name)):
-            raise InputError(
-                f"The SAE to start from is trained with {name} {getattr(own, name)!r}, which "
-                f"fine-tuning cannot make {value!r}. Leave that out."
-            )
-    return own if config in (None, start_from.config) else config or own
+            recipe = make_recipe(source, config, options, shape)
+            jobs.append(Job(source, recipe, root and root / name))
+    coders: list[Any] = train(jobs, options, comm, sweep=None if "" in plans else root)
+    return dict(zip(plans, coders, strict=True))

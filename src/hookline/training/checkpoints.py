@@ -21,7 +21,7 @@ class _Manifest(checkpoint.Manifest, frozen=True):
 
 
 class Checkpoints:
-    """The last two checkpoints of one run. `states` has a state per component. All collective."""
+    """The last two checkpoints of one run, with a state per component or layer. All collective."""
 
     def __init__(self, run: Path, record: Record, comm: Communicator) -> None:
         self._folder, self._comm = run / CHECKPOINTS, comm
@@ -48,7 +48,7 @@ class Checkpoints:
             recipe_checksum=self._recipe_checksum,
             position=position,
             parts=self._comm.all_gather_object(seal),
-            **self._recipe.model_dump(include={"config", "provenance"}),
+            **self._recipe.model_dump(include={"config", "provenance", "later"}),
         )
         with self._comm.agree(), writing(final):
             if rank == 0:

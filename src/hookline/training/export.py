@@ -12,8 +12,8 @@ from hookline._files import atomic_path, writing
 from hookline._tensors import as_bytes
 from hookline.coders import Coder, CoderConfig
 from hookline.coders.config import shapes_of
-from hookline.coders.formats import native
-from hookline.coders.formats.checkpoint import folded, share_of
+from hookline.coders.formats import native, sets
+from hookline.coders.formats.checkpoint import ON_EVERY_RANK, folded, share_of
 from hookline.coders.formats.files import Seal
 from hookline.parallel import Communicator
 from hookline.training.settings import Recipe
@@ -21,7 +21,7 @@ from hookline.training.state import State
 
 _BLOCK_ELEMENTS = 1 << 22
 Shares = list[dict[str, Tensor]]
-"""For each component, the state dict of this rank's latents."""
+"""For each component or layer, the state dict of this rank's latents."""
 
 
 def fold(states: list[State], config: CoderConfig) -> Shares:
@@ -31,7 +31,24 @@ def fold(states: list[State], config: CoderConfig) -> Shares:
     return [folded(s.per_latent() | s.replicated(), config.subtract_bias) for s in states]
 
 
-def gather(shares: Shares, recipe: Recipe, comm: Communicator) -> Coder:
+def gather(shares: Shares, recipe: Recipe, comm: Communicator) -> Coder | list[Coder]:
+    """The coder, or a cross-layer transcoder's layers."""
+    if not recipe.later:
+        return _gather_one(shares, recipe, comm)
+    layers = zip(shares, recipe.layers(), strict=True)
+    return [_gather_one([share], layer, comm) for share, layer in layers]
+
+
+def write(shares: Shares, recipe: Recipe, folder: Path, comm: Communicator) -> None:
+    if not recipe.later:
+        _write_one(shares, recipe, folder, comm)
+        return
+    for number, layer in enumerate(recipe.layers()):
+        _write_one([shares[number]], layer, sets.layer_folder(folder, number), comm)
+    comm.on_first_rank(lambda: sets.describe(folder, len(shares)))
+
+
+def _gather_one(shares: Shares, recipe: Recipe, comm: Communicator) -> Coder:
     weights = {}
     for name, shape in shapes_of(recipe.config).items():
         whole, done = shares[0][name].new_empty(math.prod(shape)), 0
@@ -42,7 +59,7 @@ def gather(shares: Shares, recipe: Recipe, comm: Communicator) -> Coder:
     return Coder.from_weights(recipe.config, weights, recipe.provenance)
 
 
-def write(shares: Shares, recipe: Recipe, folder: Path, comm: Communicator) -> None:
+def _write_one(shares: Shares, recipe: Recipe, folder: Path, comm: Communicator) -> None:
     """Rank 0 writes the safetensors file itself, since the library takes only whole tensors."""
     header, end = {}, 0
     for name, shape in shapes_of(recipe.config).items():
@@ -54,6 +71,7 @@ def write(shares: Shares, recipe: Recipe, folder: Path, comm: Communicator) -> N
     with ExitStack() as stack:
         with comm.agree(), writing(path):
             if is_first:
+                folder.mkdir(exist_ok=True)
                 file = stack.enter_context(stack.enter_context(atomic_path(path)).open("wb"))
                 file.write(len(text).to_bytes(8, "little") + text)
         for name in header:
@@ -72,7 +90,7 @@ def _blocks(shares: Shares, name: str, config: CoderConfig, comm: Communicator) 
     ranks, n_latents = comm.get_size(), config.n_learned_features
     counts = [len(range(n_latents)[share_of(n_latents, rank, ranks)]) for rank in range(ranks)]
     for own in (share[name] for share in shares):
-        if name == "tied_bias":
+        if name in ON_EVERY_RANK:
             yield own
         elif name == "decoder.weight":
             for rows in own.split(max(1, _BLOCK_ELEMENTS // n_latents)):

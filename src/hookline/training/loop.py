@@ -1,16 +1,16 @@
 """The training loop: one pass over a source of rows feeds every run that reads it."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
 
 from hookline._console import progress, say
-from hookline._files import claim_folder
-from hookline._replacing import discard
-from hookline.coders import Coder
-from hookline.coders.formats import native
+from hookline._files import PathLike, as_path, claim_folder
+from hookline._replacing import check_replaceable, discard
+from hookline.coders import AnyCoder
 from hookline.kernels import kernels_for
 from hookline.parallel import Communicator, explain_out_of_memory, training_device
 from hookline.training import run_folder
@@ -22,18 +22,31 @@ from hookline.training.run import Job, Run, load_finished
 from hookline.training.run_folder import Record
 
 
+def prepare(
+    out: PathLike | None, options: Options, comm: Communicator, names: Iterable[str] = ("",)
+) -> Path | None:
+    """Check the options, and that any runs to overwrite, in `out / name`, may be. Gives `out`."""
+    root = None if out is None else as_path(out)
+    if root is not None and options.overwrite and comm.get_rank() == 0:
+        for name in names:
+            files = run_folder.training_files
+            check_replaceable(root / name, "a training run", files, options.folders_read)
+    options.check(has_folder=root is not None)
+    return root
+
+
 def train(
     jobs: list[Job], options: Options, comm: Communicator, sweep: Path | None = None
-) -> list[Coder]:
+) -> list[AnyCoder]:
     """Each job's coder. Jobs with one source train together. Collective."""
     with comm.agree():
         device = training_device(options.device)
         kernels = kernels_for(device, options.kernels)
-        # A run whose SAE is there already will only be loaded.
+        # A run whose coder is there already will only be loaded.
         recipes = [
             recipe
             for _, recipe, folder in jobs
-            if options.overwrite or not (folder and (folder / native.CONFIG).exists())
+            if options.overwrite or not (folder and run_folder.result_in(folder, recipe).exists())
         ]
         room = check_room(recipes, jobs[0].folder is None, device, comm)
     comm.check_same([job.recipe.model_dump() for job in jobs], "training settings")
@@ -53,7 +66,7 @@ def train(
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(explain_out_of_memory("training", f"{REMEDY} Any checkpoint is kept."))
-        coders: dict[int, Coder] = {}
+        coders: dict[int, AnyCoder] = {}
         groups: dict[object, dict[int, Record]] = defaultdict(dict)
         for number, (source, recipe, folder) in enumerate(jobs):
             record = Record(recipe=recipe, kernels=(device.type, kernels.name))

@@ -1,31 +1,29 @@
 """From a caller's arguments to checked recipes, before anything is written."""
 
 import math
-import re
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from hookline._arguments import as_list, check_choice, optional_whole_number, whole_number
-from hookline.coders import CoderConfig, Provenance, SparseAutoencoder, SparseAutoencoderConfig
-from hookline.coders.applying import as_sae, check_fits, check_pooling
-from hookline.coders.architectures import architecture_named
+from hookline.coders import Coder, CoderConfig, Provenance
+from hookline.coders.applying import as_coder, check_origin, check_pooling
+from hookline.coders.formats.checkpoint import Layer
+from hookline.coders.kinds import blocks_of
 from hookline.errors import InputError
-from hookline.store.reader import matching_columns
+from hookline.store import Store
 from hookline.store.trees import digest
+from hookline.training.loader_rows import MEMORY_TYPES, Data, LoaderRows, stores_in
 from hookline.training.metrics import Destination, check_destinations
-from hookline.training.rows import MEMORY_TYPES, Data, LoaderRows, RowSource, count_steps, stores_in
-from hookline.training.settings import Recipe, Tuning, default_k
+from hookline.training.rows import RowSource, Site, count_steps
+from hookline.training.settings import Recipe, Tuning
+from hookline.training.shapes import Shape, config_class, configs_for, power_of_two
 from hookline.training.sparsity import SPARSITIES
 
-Plan = tuple[str | None, SparseAutoencoderConfig | None]
-"""A site and a config. Either may be left to its default."""
-
-_ROWS_PER_LATENT = 96
 _ENOUGH_ROWS, _MOST_EPOCHS = 400_000, 30
 
 
@@ -48,6 +46,21 @@ class Options:
     kernels: str = "auto"
     overwrite: bool = False
 
+    @classmethod
+    def of(cls, call: str, given: dict[str, Any]) -> Self:
+        """From the keywords that `call` does not name itself."""
+        if unknown := given.keys() - cls.__dataclass_fields__.keys():
+            raise InputError(
+                f"{call} has no option {min(unknown)!r}. Beside its own arguments it takes: "
+                f"{', '.join(cls.__dataclass_fields__)}."
+            )
+        return cls(**given)
+
+    @property
+    def folders_read(self) -> list[Any]:
+        """Before `check`: what overwriting must not remove."""
+        return [self.start_from] if isinstance(self.start_from, str | os.PathLike) else []
+
     def check(self, has_folder: bool) -> None:
         self.seed = whole_number("seed", self.seed, least=0)
         for name in ("rows", "batch_size", "checkpoint_every"):
@@ -63,136 +76,58 @@ class Options:
             raise InputError("Checkpoints go into the run's folder. Give out= too.")
         check_destinations(as_list(self.log_to), has_folder)
         if self.start_from is not None:
-            self.start_from = as_sae(self.start_from)
+            self.start_from = as_coder(self.start_from)
 
-    def open_rows(self, data: Data, site: str | None, writes: str | None = None) -> RowSource:
+    @property
+    def trained(self) -> list[Coder]:
+        """What there is to start from: nothing, one coder, or a set's layers."""
+        return [] if self.start_from is None else blocks_of(self.start_from)
+
+    def open_rows(self, data: Data, site: str | None) -> RowSource:
+        """An SAE's rows."""
         stores = stores_in(data)
+        if site is None and stores and self.trained:
+            site = next((s for s in stores[0].sites if s == self.trained[0].provenance.site), None)
+        return LoaderRows(stores or data, [site], **self.row_choices(stores))
+
+    def row_choices(self, stores: Sequence[Store]) -> dict[str, Any]:
+        """The keywords of `LoaderRows`."""
         if not stores and self.holdout not in (0, Options.holdout):
             raise InputError("Nothing of a tensor is held out. Pass only its rows to train on.")
-        if site is None and stores and self.start_from is not None:
-            site = next((s for s in stores[0].sites if s == self.start_from.provenance.site), None)
         choices = {name: getattr(self, name) for name in ("subset", "holdout", "seed", "memory")}
-        for store in stores if self.start_from is not None else ():
-            check_pooling(self.start_from, store)
-        origin = Provenance() if self.start_from is None else self.start_from.provenance
-        # Any other split would hold out rows that the SAE has been trained on already.
-        if self.holdout and any(origin.trained_on(store.fingerprint) for store in stores):
-            choices |= {"holdout": origin.holdout or 0, "seed": origin.seed or 0}
-            if self.holdout not in (Options.holdout, origin.holdout):
-                raise InputError(
-                    f"The SAE to start from was trained on these rows with holdout "
-                    f"{origin.holdout}, and has seen all the others. Leave holdout out."
-                )
-        return LoaderRows(stores or data, site, writes, **choices)
+        for coder in self.trained[:1]:
+            for store in stores:
+                check_pooling(coder, store)
+            origin = coder.provenance
+            # Any other split would hold out rows that the coder has been trained on already.
+            if self.holdout and any(origin.trained_on(store.fingerprint) for store in stores):
+                choices |= {"holdout": origin.holdout or 0, "seed": origin.seed or 0}
+                if self.holdout not in (Options.holdout, origin.holdout):
+                    raise InputError(
+                        f"The {coder.config.kind} to start from was trained on these rows with "
+                        f"holdout {origin.holdout}, and has seen all the others. Leave holdout out."
+                    )
+        return choices
 
 
-def choose_config(
-    store: Data,
-    site: str | None = None,
-    *,
-    architecture: str = "topk",
-    latents: int | None = None,
-    k: int | None = None,
-    prefixes: Sequence[int] = (),
-    l1_coefficient: float | None = None,
-    n_components: int | None = None,
-) -> SparseAutoencoderConfig:
-    """A config for `site`, with as many latents as there are rows to train."""
-    return suited_config(
-        LoaderRows(store, site),
-        architecture,
-        latents,
-        k,
-        prefixes=prefixes,
-        l1_coefficient=l1_coefficient,
-        n_components=n_components,
-    )
-
-
-def suited_config(
-    source: RowSource, architecture: str, latents: int | None, k: int | None, **rest: Any
-) -> SparseAutoencoderConfig:
-    width = max(source.shapes[0][-1:], default=1)
-    latents, k = optional_whole_number("latents", latents), optional_whole_number("k", k)
-    if latents is None:
-        latents = width * _power_of_two(source.total / _ROWS_PER_LATENT / max(width, 1), 2, 32)
-        latents = max(latents, 2 * (k or 0), *rest.get("prefixes", ()))
-    takes_k = "k" in architecture_named(architecture).options
-    if k is None and takes_k and rest.get("l1_coefficient") is None:
-        k = default_k(width, latents)
-    return SparseAutoencoderConfig(
-        n_input_features=width, n_learned_features=latents, architecture=architecture, k=k, **rest
-    )
-
-
-def config_to_fine_tune(
-    sae: SparseAutoencoder, source: RowSource, k: int | None = None
-) -> SparseAutoencoderConfig:
-    """The SAE's own. One that names no sparsity is held to what it has on these rows."""
-    fields = sae.config.model_dump()
-    if fields["architecture"] == "gated":
-        fields["architecture"] = "jumprelu"
-    if k is not None:
-        fields |= {"k": k, "l1_coefficient": None}
-    elif fields["k"] is None and fields["l1_coefficient"] is None and len(source):
-        with torch.no_grad():
-            values = sae.encode_sparse(source.sample(1024, 0).inputs).values
-        fields["k"] = max(1, round(float(values.count_nonzero(-1).float().mean())))
-    return SparseAutoencoderConfig(**fields)
-
-
-def plan_sweep(
-    store: Data,
-    sites: str | Sequence[str] = (),
-    architectures: str | Sequence[str] = (),
-    latents: int | Sequence[int] = (),
-    ks: int | Sequence[int] = (),
-    **options: Any,
-) -> dict[str, Plan]:
-    """Every combination, by a name that suits a folder. Sites may be globs.
-
-    `options` go to `choose_config`.
-    """
-    columns: Sequence[str] = as_list(sites or "rows")
-    if stores := stores_in(store):
-        columns = matching_columns(stores[0], as_list(sites or ())) or [stores[0].choose_site(None)]
-    plans: dict[str, Plan] = {}
-    for site, architecture, width, k in product(
-        columns,
-        as_list(architectures) or ["topk"],
-        as_list(latents) or [None],
-        as_list(ks) or [None],
-    ):
-        config = choose_config(
-            stores or store, site, architecture=architecture, latents=width, k=k, **options
-        )
-        safe_site = re.sub(r"[^\w.]+", "_", site).lstrip(".")
-        name = f"{safe_site}-{architecture}-{config.n_learned_features}"
-        name += f"-k{config.k}" if config.k else ""
-        plan = site if stores or sites else None, config
-        while plans.get(name, plan) != plan:
-            name += "_"
-        plans[name] = plan
-    return plans
-
-
-def make_recipe(source: RowSource, config: CoderConfig, options: Options) -> Recipe:
-    tuning, available = options.tuning or Tuning(), len(source)
+def make_recipe(
+    source: RowSource, config: CoderConfig | None, options: Options, shape: Shape | None = None
+) -> Recipe:
+    """A caller gives the coder's `config`, or what it knows of its `shape`, or neither."""
+    tuning, available, trained = options.tuning or Tuning(), len(source), options.trained
+    if trained:
+        _check_start(source, trained)
+    configs = configs_for(source, shape or Shape(), config, trained)
+    for layer, own in enumerate(configs):
+        _check_config(own, configs[0], tuning)
+        _check_shapes(source, layer, own)
     identity = source.identity()
-    _check_config(config, tuning)
-    origin, sae = identity["provenance"], options.start_from
-    if sae is not None:
-        check_fits(sae, max(source.shapes[0][-1:], default=1), origin.model, origin.site)
-        identity["start_from"] = f"{digest(sae.state_dict()):016x}"
-        # Rows that name no model, such as a tensor's, leave the SAE with its own.
-        if origin.model is None:
-            kept = sae.provenance.model_dump(include={"model", "revision", "pool"})
-            identity["provenance"] = origin.model_copy(
-                update=kept | {"site": origin.site or sae.provenance.site}
-            )
-    if origin.seed != options.seed:
+    origins = _by_layer(identity["provenance"], source)
+    if trained:
+        identity["start_from"] = f"{digest(options.start_from.state_dict()):016x}"
+        origins = list(map(_continued, trained, origins))
+    if origins[0].seed != options.seed:
         identity["own_seed"] = options.seed
-    _check_shapes(source, config, origin.site or "rows")
     if available < 2:
         raise InputError(
             f"There are {available} row(s) to train on, of {source.total:,}. Give more, or hold "
@@ -203,28 +138,70 @@ def make_recipe(source: RowSource, config: CoderConfig, options: Options) -> Rec
     # One pass, or several over a small store.
     rows = options.rows or max(available, min(_ENOUGH_ROWS, _MOST_EPOCHS * available))
     # A short run gains more from further steps than from larger ones.
-    batch_size = min(options.batch_size or _power_of_two(rows**0.5, 32, 4096), available)
+    batch_size = min(options.batch_size or power_of_two(rows**0.5, 32, 4096), available)
     steps = count_steps(rows, available, batch_size)
     # Higher for narrow inputs, whose weights are larger, and lower for long runs.
-    rate = 4e-3 * (768 / max(config.n_input_features, 48)) ** 0.5 * min(1, (500 / steps) ** 0.5)
-    rate /= 1 if sae is None else 10
-    identity["order"] = tuning.order or identity["order"]
+    rate = 4e-3 * (768 / max(configs[0].n_input_features, 48)) ** 0.5 * min(1, (500 / steps) ** 0.5)
+    rate /= 10 if trained else 1
+    layers: list[Any] = [
+        {"config": own, "provenance": origin} for own, origin in zip(configs, origins, strict=True)
+    ]
     return Recipe(
-        config=config,  # type: ignore[arg-type]
+        **identity | layers[0] | {"order": tuning.order or identity["order"]},
+        later=tuple(Layer(**layer) for layer in layers[1:]),
         rows=rows,
         batch_size=batch_size,
         learning_rate=options.learning_rate or float(f"{rate:.3g}"),
         steps=steps,
         tuning=tuning,
-        **identity,
     )
 
 
-def _power_of_two(at_most: float, lowest: int, highest: int) -> int:
-    return 2 ** int(math.log2(min(max(at_most, lowest), highest)))
+def _by_layer(first: Provenance, source: RowSource) -> list[Provenance]:
+    later = (
+        first.model_copy(update={"site": source.reads[layer].name, "writes": first.writes[layer:]})
+        for layer in range(1, len(source.writes))
+    )
+    return [first, *later]
 
 
-def _check_config(config: CoderConfig, tuning: Tuning) -> None:
+def _continued(coder: Coder, origin: Provenance) -> Provenance:
+    """The provenance of `coder` once it is fine-tuned on rows from `origin`."""
+    before = coder.provenance
+    check_origin(coder, (before.model, before.site), (origin.model, origin.site))
+    if origin.model is not None or origin.sources:
+        return origin
+    # Rows that name no model, such as a tensor's, leave the coder with its own.
+    kept = before.model_dump(include={"model", "revision", "pool"})
+    return origin.model_copy(update=kept | {"site": origin.site or before.site})
+
+
+def _check_start(source: RowSource, trained: list[Coder]) -> None:
+    found, wanted = trained[0].config, config_class(source).kind
+    calls = {"SAE": "train_sae", "transcoder": "train_transcoder", "crosscoder": "train_crosscoder"}
+    if found.kind != wanted:
+        raise InputError(
+            f"This call trains a(n) {wanted}, and cannot start from a(n) {found.kind}. Fine-tune "
+            f"that with {calls[found.kind]}."
+        )
+    n_layers = len(source.writes) or 1
+    if len(trained) != n_layers or found.cross_layer != (n_layers > 1):
+        raise InputError(
+            "A set of transcoders is fine-tuned whole, on the sites of all its layers. Give the "
+            "set to train_transcoders, and leave cross_layer out."
+        )
+    for layer, coder in enumerate(trained):
+        reads, _ = _sites_of(source, layer)
+        takes, given = coder.config.input_widths, tuple(site.width for site in reads)
+        if takes != given:
+            takes_text, given_text = (" + ".join(map(str, widths)) for widths in (takes, given))
+            raise InputError(
+                f"This {wanted} takes activations {takes_text} wide, but these are {given_text} "
+                "wide. Use it on the model and site that it was trained on."
+            )
+
+
+def _check_config(config: CoderConfig, first: CoderConfig, tuning: Tuning) -> None:
     if config.architecture not in SPARSITIES:
         raise InputError(
             f"Hookline loads and runs {config.architecture} autoencoders, but does not train them. "
@@ -234,23 +211,44 @@ def _check_config(config: CoderConfig, tuning: Tuning) -> None:
         raise InputError("AuxK is for topk and batchtopk. Leave auxiliary_weight out.")
     if tuning.slots and tuning.slots < (config.k or 0):
         raise InputError(f"{tuning.slots} slots cannot hold k = {config.k} latents. Give more.")
+    if (config.n_learned_features, config.prefixes) != (first.n_learned_features, first.prefixes):
+        raise InputError(
+            "The layers of this cross-layer transcoder differ in their latents or prefixes, and "
+            "training needs those alike. Start from another, or from nothing."
+        )
 
 
-def _check_shapes(source: RowSource, config: CoderConfig, site: str) -> None:
+def _sites_of(source: RowSource, layer: int) -> tuple[list[Site], list[Site]]:
+    """What one layer reads and writes."""
+    if not source.writes:
+        return source.reads, source.reads
+    return [source.reads[layer]], source.writes[layer:]
+
+
+def _check_shapes(source: RowSource, layer: int, config: CoderConfig) -> None:
     components = () if config.n_components is None else (config.n_components,)
-    widths = config.n_input_features, config.output_width
-    for found, expected in zip(source.shapes, ((*components, w) for w in widths), strict=True):
-        if found == expected:
+    reads, writes = _sites_of(source, layer)
+    widths = config.input_widths + config.output_widths
+    if len(widths) != len(reads + writes) or (config.cross_layer and len(source.writes) == 1):
+        raise InputError(
+            f"This {config.kind}'s config is for other sites than the {len(reads)} read and "
+            f"{len(writes)} written here. Leave the config out, and give latents= and k=."
+        )
+    for (name, found), width in zip(reads + writes, widths, strict=True):
+        if found == (expected := (*components, width)):
             continue
         remedy = 'Give one vector per row (x.flatten(0, -2), or collect with rows="tokens")'
-        if len(found) == 1:
+        if len(found) == 1 and config.kind == "SAE":
             remedy = f"Give it n_input_features={found[0]} and no n_components"
-        elif len(found) == 2:
+        elif len(found) == 1:
+            remedy = "Use the sites that it was made for"
+        elif len(found) == 2 and config.kind == "SAE":
             remedy += (
                 f", or give a config with n_components={found[0]} and "
                 f"n_input_features={found[1]} to train an autoencoder for each index of the "
                 "first axis"
             )
         raise InputError(
-            f"The rows of {site!r} have shape {found}, and the SAE takes {expected}. {remedy}."
+            f"The rows of {name!r} have shape {found}, and the {config.kind} takes {expected}. "
+            f"{remedy}."
         )

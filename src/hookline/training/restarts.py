@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from hookline.coders.formats.checkpoint import share_of
 from hookline.kernels import Code, Kernels
@@ -37,10 +37,10 @@ class Restarts:
     kernels: Kernels
     comm: Communicator
 
-    def keep_misses(self, inputs: Tensor, errors: Tensor, losses: Tensor, weights: Tensor) -> None:
+    def keep_misses(self, inputs: Tensor, errors: Tensor, weights: Tensor) -> None:
         """Keep the residuals of the batch's worst rows, in place of the oldest step's."""
-        misses = self.state.misses[:, : len(losses)]
-        worst = losses.topk(misses.shape[1]).indices
+        misses = self.state.misses[:, : len(errors)]
+        worst = (errors.norm(dim=1).square() * weights).topk(misses.shape[1]).indices
         rows = errors[worst] * -weights[worst, None].sqrt()
         if self.recipe.writes is not None:
             rows = torch.cat([rows, inputs[worst]], 1)
@@ -72,7 +72,8 @@ class Restarts:
 
         fresh = {
             "encoder.value": encoder * typical(state.encoder.value.norm(dim=1)),
-            "decoder.value": decoder,
+            # A cross-layer latent begins by writing only to its own layer.
+            "decoder.value": pad(decoder, (0, state.decoder.value.shape[1] - decoder.shape[1])),
             "usage": gain,
         }
         for name, tensor in state.per_latent().items():
@@ -92,7 +93,7 @@ class Restarts:
         whether it is a feature.
         """
         tuning, misses = self.recipe.tuning, self.state.misses
-        width = self.recipe.config.output_width
+        width = self.recipe.own_width
         fitted, held_out = misses.flatten(0, 1).tensor_split(2)
         residuals = fitted[:, :width].contiguous()
         seeds = normalize(residuals[:: tuning.restart_stride])

@@ -9,8 +9,9 @@ import torch
 
 from hookline._arguments import as_list
 from hookline._console import say
-from hookline.coders import Coder
+from hookline.coders import AnyCoder
 from hookline.coders.formats.weights import not_finite
+from hookline.coders.kinds import of_its_kind
 from hookline.errors import InputError
 from hookline.kernels import kernels_for
 from hookline.parallel import Communicator
@@ -24,7 +25,7 @@ from hookline.training.room import fits_whole
 from hookline.training.rows import Pair, Position, RowSource
 from hookline.training.run_folder import Record
 from hookline.training.settings import Recipe
-from hookline.training.start import component_of, start
+from hookline.training.start import start, weights_by_block
 from hookline.training.state import State
 from hookline.training.step import Step
 
@@ -53,19 +54,18 @@ class Run:
     ) -> None:
         self.recipe = recipe = record.recipe
         config, folder = recipe.config, job.folder
-        say(
-            f"Training a {config.architecture} SAE on {recipe.site}: {config.n_input_features:,} "
-            f"to {config.n_learned_features:,} latents, {recipe.rows:,} rows in batches of "
-            f"{recipe.batch_size:,}."
-        )
+        say(_announcement(recipe))
         self._record, self._folder, self._device, self._comm = record, folder, device, comm
         kernels = kernels_for(device, options.kernels)
         if options.kernels == "auto" and record.kernels and record.kernels[0] == device.type:
             # Another back end would round differently. One that is gone now is no reason to stop.
             with suppress(InputError):
                 kernels = kernels_for(device, record.kernels[1])
-        self.states = [State.blank(recipe, device, comm) for _ in range(config.n_components or 1)]
-        self.steps = [Step(recipe, state, kernels, comm) for state in self.states]
+        self.steps = [
+            Step(recipe, [State.blank(one, device, comm) for one in recipe.layers()], kernels, comm)
+            for _ in range(config.n_components or 1)
+        ]
+        self.states = [block.state for step in self.steps for block in step.blocks]
         self._checkpoints = None if folder is None else Checkpoints(folder, record, comm)
         self.position = self._checkpoints.restore(self.states) if self._checkpoints else Position()
         if self.position.step:
@@ -82,15 +82,18 @@ class Run:
         self._every = options.checkpoint_every
         self._save_after = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
 
-    def _start(self, source: RowSource, trained: Coder | None) -> None:
+    def _start(self, source: RowSource, trained: AnyCoder | None) -> None:
         # A long run draws its first directions from more rows than it fits its units on.
         least = self.recipe.tuning.sample_rows
         count = min(max(self.recipe.rows // 8, least), 4 * least)
-        with self._comm.agree():
-            sample = source.sample(count, self.recipe.seed)
-        parts = sample.normalised(self.recipe.config.normalise).components()
-        for number, step in enumerate(self.steps):
-            start(step, parts[number], None if trained is None else component_of(trained, number))
+        weights = None if trained is None else weights_by_block(trained)
+        # The last layer comes first, since the others write in its units.
+        for layer, recipe in reversed(list(enumerate(self.recipe.layers()))):
+            with self._comm.agree():
+                sample = source.sample(count, recipe.seed, layer).as_read(recipe)
+            for number, part in enumerate(sample.components()):
+                block, *later = self.steps[number].blocks[layer:]
+                start(block, part, weights and weights[number + layer], later)
 
     def advance(
         self, graphs: Graphs, rows: Pair, rows_by_rank: list[int], position: Position
@@ -99,12 +102,12 @@ class Run:
         number, last = position.step, self.recipe.steps
         if number <= self.position.step:
             return
-        sums, rows = [], rows.normalised(self.recipe.config.normalise)
+        sums, rows = [], rows.as_read(self.recipe)
         for step, part in zip(self.steps, rows.components(), strict=True):
             with step.kernels.taking_cores():
                 step.schedule(number)
                 sums.append(graphs.take(step, part, rows_by_rank))
-                step.restarts.after(number)
+                step.restart_latents(number)
         self.position = position
         self._monitor.add(position, sum(rows_by_rank), torch.stack(sums))
 
@@ -124,7 +127,7 @@ class Run:
             return False
         return bool(self._every) or self._comm.broadcast_object(time.monotonic() > self._save_after)
 
-    def finish(self) -> Coder:
+    def finish(self) -> AnyCoder:
         recipe, config, comm = self.recipe, self.recipe.config, self._comm
         shares = export.fold(self.states, config)
         self.states, self.steps = [], []
@@ -132,7 +135,7 @@ class Run:
             if any(map(not_finite, shares)):
                 raise diverged(recipe, "its weights are no longer finite")
         if self._folder is None:
-            return export.gather(shares, recipe, comm)
+            return of_its_kind(export.gather(shares, recipe, comm))
         export.write(shares, recipe, self._folder, comm)
         del shares
         with comm.agree():
@@ -141,7 +144,21 @@ class Run:
         return load_finished(self._folder, recipe, self._device, comm)
 
 
-def load_finished(folder: Path, recipe: Recipe, device: torch.device, comm: Communicator) -> Coder:
+def _announcement(recipe: Recipe) -> str:
+    config = recipe.config
+    what = f"{config.architecture} {config.kind} on {recipe.site}"
+    latents = f"{config.n_input_features:,} to {config.n_learned_features:,} latents"
+    if recipe.later:
+        what = f"{config.architecture} cross-layer transcoder of {len(recipe.later) + 1} layers"
+        latents += " in each"
+    return (
+        f"Training a {what}: {latents}, {recipe.rows:,} rows in batches of {recipe.batch_size:,}."
+    )
+
+
+def load_finished(
+    folder: Path, recipe: Recipe, device: torch.device, comm: Communicator
+) -> AnyCoder:
     """On the device, or mapped from its file if it is too large for one rank."""
     fits = fits_whole(recipe, comm.get_size())
     with comm.agree(patient=True):

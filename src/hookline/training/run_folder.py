@@ -11,9 +11,10 @@ import pydantic
 from hookline._files import claim_folder, locked
 from hookline._replacing import files_under
 from hookline._sealed import json_checksum, read_sealed, write_sealed
-from hookline.coders import Coder
-from hookline.coders.formats import checkpoint, native
+from hookline.coders import AnyCoder
+from hookline.coders.formats import checkpoint, native, sets
 from hookline.coders.formats.checkpoint import RUN_RECORD, committed
+from hookline.coders.kinds import blocks_of, of_its_kind
 from hookline.errors import DamagedFileError, InputError
 from hookline.parallel import Communicator
 from hookline.training.metrics import METRICS
@@ -21,6 +22,8 @@ from hookline.training.settings import Recipe
 
 VERSION = 2
 CHECKPOINTS = "checkpoints"
+SET_MARK = ".hookline-transcoders"
+"""Marks a folder that has a run for each layer."""
 _REMEDY = "Restore it from a copy, or delete {folder} to train from the start."
 
 
@@ -62,7 +65,9 @@ def _take(folder: Path, new: Record, lock: ExitStack) -> Record:
 def _begun(folder: Path, recipe: Recipe) -> Record | None:
     """The record of a run that has left weights here, which must be a run of `recipe`."""
     if not (record := _recorded(folder)) or not (
-        record.finished or committed(folder / CHECKPOINTS) or (folder / native.WEIGHTS).exists()
+        record.finished
+        or committed(folder / CHECKPOINTS)
+        or any((own / native.WEIGHTS).exists() for own in (folder, sets.layer_folder(folder, 0)))
     ):
         return None
     if changes := recipe.changes_since(record.recipe):
@@ -82,10 +87,17 @@ def _recorded(folder: Path) -> Record | None:
 
 
 def training_files(folder: Path) -> list[Path]:
-    """What training, or an SAE's `save`, has written in `folder`, with the record last."""
-    saved = [folder / native.WEIGHTS, folder / native.CONFIG]
-    if not _recorded(folder):
-        return saved if native.is_described(folder) else []
+    """What training, or a coder's `save`, has written in `folder`, with the record last."""
+    names = native.WEIGHTS, native.CONFIG
+    layers = sorted(path for path in folder.glob("layer_*") if not path.is_symlink())
+    if (folder / SET_MARK).exists():
+        runs = [file for layer in layers for file in training_files(layer)]
+        return [folder / sets.CONFIG, *runs, folder / SET_MARK]
+    saved = [folder / name for name in names]
+    whole_set = [*(layer / name for layer in layers for name in names), folder / sets.CONFIG]
+    if not (record := _recorded(folder)):
+        return saved if native.is_described(folder) else whole_set * sets.is_described(folder)
+    saved = whole_set if record.recipe.later else saved
     patterns = (
         f"{CHECKPOINTS}/step-*/{checkpoint.MANIFEST}",
         f"{CHECKPOINTS}/step-*/part-*.safetensors",
@@ -96,13 +108,20 @@ def training_files(folder: Path) -> list[Path]:
     return [*saved, *found, *logs, folder / RUN_RECORD]
 
 
-def load_finished(folder: Path, recipe: Recipe, *, mapped: bool) -> Coder:
+def result_in(folder: Path, recipe: Recipe) -> Path:
+    """The file of the finished coder that is written last."""
+    return folder / (sets.CONFIG if recipe.later else native.CONFIG)
+
+
+def load_finished(folder: Path, recipe: Recipe, *, mapped: bool) -> AnyCoder:
     remedy = _REMEDY.format(folder=folder)
-    if not (folder / native.CONFIG).exists():
-        raise DamagedFileError(f"The run finished, but {folder / native.CONFIG} is gone. {remedy}")
-    coder = native.read(folder, remedy, mapped=mapped)
-    if (coder.config, coder.provenance) != (recipe.config, recipe.provenance):
-        raise DamagedFileError(f"The SAE in {folder} is not the one trained there. {remedy}")
+    if not (path := result_in(folder, recipe)).exists():
+        raise DamagedFileError(f"The run finished, but {path} is gone. {remedy}")
+    coder = of_its_kind((sets.read if recipe.later else native.read)(folder, remedy, mapped=mapped))
+    found = [(block.config, block.provenance) for block in blocks_of(coder)]
+    if found != [(layer.config, layer.provenance) for layer in recipe.layers()]:
+        kind = recipe.config.kind
+        raise DamagedFileError(f"The {kind} in {folder} is not the one trained there. {remedy}")
     return coder
 
 

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 
 from hookline._sealed import summarise
-from hookline.coders.config import Provenance, SparseAutoencoderConfig, TranscoderConfig
+from hookline.coders.config import AnyConfig, Provenance
+from hookline.coders.formats.checkpoint import Layer
 from hookline.errors import InputError
 
 Positive = Annotated[float, pydantic.Field(gt=0, le=1e30)]
@@ -30,6 +31,8 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid"):
     """The share of the steps over which it falls to zero at the end."""
     bias_gain: Positive | None = None
     """How much faster the encoder's bias learns than its weights. By default 0.4 · √width."""
+    skip_gain: Positive = 0.1
+    """The learning rate of a transcoder's skip, as a share of the others'."""
     freeze_decoder: bool = False
     """Whether the decoder's directions stay as they start. With a random start, a baseline."""
 
@@ -109,7 +112,7 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid"):
 class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
     """Two runs of one recipe give one coder, so a run resumes only under its own."""
 
-    config: SparseAutoencoderConfig | TranscoderConfig
+    config: AnyConfig
     provenance: Provenance
     stored_dtype: str
     rows: Count
@@ -127,10 +130,25 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
     """The run's seed, if its held-out rows are those of another: see `provenance`."""
     start_from: str | None = None
     """A checksum of the weights that are fine-tuned."""
+    later: tuple[Layer, ...] = ()
+    """A cross-layer transcoder's other layers. `config` and `provenance` are then its first's."""
+
+    def layers(self) -> list["Recipe"]:
+        """A recipe for each block of latents."""
+        first = self.model_copy(update={"later": ()})
+        later = ({**dict(layer), "writes": layer.provenance.writes[0]} for layer in self.later)
+        return [first, *(first.model_copy(update=changes) for changes in later)]
 
     @property
     def site(self) -> str:
-        return self.provenance.site or "rows"
+        origin = self.provenance
+        return origin.site or ", ".join(source.site for source in origin.sources) or "rows"
+
+    @property
+    def own_width(self) -> int:
+        """Of what the coder writes, without a cross-layer transcoder's later layers."""
+        config = self.config
+        return config.output_width if self.writes is None else config.output_widths[0]
 
     @property
     def seed(self) -> int:
@@ -194,7 +212,7 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
         config, most = self.config, self.tuning.restart_rows
         steps = max(2, min(self.restart_every, 128, most))
         rows = min(most // steps, -(-self.batch_size // 4)) if self.has_restarts else 0
-        return steps, rows, config.output_width + config.n_input_features * bool(self.writes)
+        return steps, rows, self.own_width + config.n_input_features * bool(self.writes)
 
     def restarts_after(self, step: int) -> bool:
         is_due = step % self.restart_every == 0 and step <= self.tuning.restart_until * self.steps
@@ -215,13 +233,14 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
         # Earlier runs do not record their pooling, which the rows' checksum covers in any case.
         if "pool" not in old:
             new.pop("pool", None)
-        new.setdefault("normalise", None)
+        new |= {name: None for name in old if name not in new}
         return [
             f"{n} was {old.get(n)!r} and is now {new[n]!r}" for n in new if old.get(n) != new[n]
         ]
 
     def _by_name(self) -> dict[str, object]:
-        own = self.model_dump(exclude={"config", "provenance", "tuning"})
+        own = self.model_dump(exclude={"config", "provenance", "tuning", "later"})
+        own["later_layers"] = [layer.provenance.site for layer in self.later]
         return self.config.model_dump() | self.provenance.model_dump() | own | _named(self.tuning)
 
 

@@ -20,6 +20,7 @@ class Units(NamedTuple):
 
     mean: Tensor
     scale: Tensor
+    """A scalar. A crosscoder has a number for each column, since each site has its own scale."""
     limit: Tensor
     """The norm, after scaling, beyond which a row is an outlier."""
 
@@ -63,6 +64,10 @@ class State:
     vectors: dict[str, Weight]
     """The encoder's `bias`, and the architecture's own."""
     decoder_bias: Weight
+    skip: Weight | None
+    """(width of the targets, width of the inputs). It reads the inputs as the encoder does."""
+    later_scales: Tensor
+    """For each column that a cross-layer block writes beyond its own layer, that layer's scale."""
     idle: Tensor
     """For each latent, the rows seen since it last fired."""
     log_coefficient: Tensor
@@ -84,16 +89,19 @@ class State:
         n_axes = min(n_in // 6, tuning.whitening_axes) if tuning.whiten else 0
         names = ["bias", *architecture_named(config.architecture).vector_names]
         zeros = partial(torch.zeros, dtype=torch.float32, device=device)
+        n_own, scales = recipe.own_width, (n_in,) if len(config.input_widths) > 1 else ()
         return cls(
             share,
-            inputs=Units(zeros(n_in), zeros(()) + 1, zeros(()) + torch.inf),
-            targets=Units(zeros(n_out), zeros(()) + 1, zeros(()) + torch.inf),
+            inputs=Units(zeros(n_in), zeros(scales) + 1, zeros(()) + torch.inf),
+            targets=Units(zeros(n_own), zeros(scales) + 1, zeros(()) + torch.inf),
             whitening=Whitening(zeros(n_in, n_axes), zeros(n_axes, n_in)),
             encoder=Weight.of(zeros(n, n_in)),
             decoder=Weight.of(zeros(n, n_out)),
             lengths=zeros(n) + 1,
             vectors={name: Weight.of(zeros(n)) for name in names},
-            decoder_bias=Weight.of(zeros(n_out)),
+            decoder_bias=Weight.of(zeros(n_own)),
+            skip=Weight.of(zeros(n_own, n_in)) if config.has_skip else None,
+            later_scales=zeros(n_out - n_own) + 1,
             idle=zeros(n).long(),
             log_coefficient=zeros(2),
             usage=zeros(n),
@@ -114,7 +122,10 @@ class State:
     def replicated(self) -> dict[str, Tensor]:
         """Every other tensor: these are the same on all ranks."""
         units = {"inputs": self.inputs, "targets": self.targets, "whitening": self.whitening}
-        groups = _flattened(units | {"decoder_bias": self.decoder_bias})
+        weights = {"decoder_bias": self.decoder_bias} | ({"skip": self.skip} if self.skip else {})
+        groups = _flattened(units | weights)
+        if len(self.later_scales):
+            groups["later_scales"] = self.later_scales
         restarts = {"misses": self.misses, "steps_seen": self.steps_seen}
         return {"log_coefficient": self.log_coefficient, **restarts, **groups}
 

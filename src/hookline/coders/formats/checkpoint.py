@@ -16,14 +16,21 @@ from torch import Tensor
 
 from hookline._sealed import read_json, read_sealed
 from hookline.coders.coder import Coder
-from hookline.coders.config import Provenance, SparseAutoencoderConfig
+from hookline.coders.config import AnyConfig, Provenance
 from hookline.coders.formats.files import Seal, mapped_tensors
 from hookline.coders.formats.weights import assemble
 from hookline.errors import DamagedFileError
 
 VERSION = 2
 MANIFEST, RUN_RECORD = "checkpoint.json", "training.json"
+ON_EVERY_RANK = ("tied_bias", "skip.weight")
+"""The tensors of a state dict that belong to no latent."""
 _REMEDY = "Load the checkpoint before it, or restore this one from a copy."
+
+
+class Layer(pydantic.BaseModel, frozen=True):
+    config: AnyConfig
+    provenance: Provenance
 
 
 class Manifest(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -32,17 +39,14 @@ class Manifest(pydantic.BaseModel, frozen=True, extra="forbid"):
     position: Any
     parts: list[Seal] = pydantic.Field(min_length=1)
     # Version 1 has these only in the run's record.
-    config: SparseAutoencoderConfig | None = None
+    config: AnyConfig | None = None
     provenance: Provenance | None = None
-
-
-class _Trained(pydantic.BaseModel):
-    config: SparseAutoencoderConfig
-    provenance: Provenance
+    later: tuple[Layer, ...] = ()
+    """A cross-layer transcoder's other layers, whose tensors are numbered as components are."""
 
 
 class _Record(pydantic.BaseModel):
-    recipe: _Trained
+    recipe: Layer
 
 
 def share_of(total: int, rank: int, ranks: int) -> slice:
@@ -72,28 +76,45 @@ def open_part(path: Path, seal: Seal, remedy: str) -> Iterator[list[dict[str, Te
         yield [components[number] for number in sorted(components)]
 
 
+def scales_of(state: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """What training's activations are multiplied by, and each column of its decoder.
+
+    Where the written sites have one scale, that all goes into the activations.
+    """
+    scale, own = state["targets.scale"], state["targets.mean"]
+    columns = torch.cat([scale.expand_as(own), state.get("later_scales", own[:0])])
+    return scale.mean(), columns / scale.mean()
+
+
 def folded(state: Mapping[str, Tensor], subtract_bias: bool) -> dict[str, Tensor]:
     """The state dict, for raw activations, of some latents that are in training's units."""
-    scale, encoder = state["targets.scale"], state["encoder.value"]
-    # The whitening is symmetric, so applying it to the encoder's rows folds it in.
-    encoder = encoder.addmm(
-        encoder @ state["whitening.axes"], state["whitening.shrinkage"], alpha=-1
-    )
-    encoder *= scale / state["inputs.scale"]
-    tied_bias = state["targets.mean"] + scale * state["decoder_bias.value"]
-    shift = (tied_bias if subtract_bias else 0) - state["inputs.mean"]
-    weights = {
-        "tied_bias": tied_bias,
-        "encoder.weight": encoder,
-        "encoder.bias": scale * state["bias.value"] + encoder @ shift,
-        "decoder.weight": state["decoder.value"].T * state.get("lengths", 1),
-    }
+
+    def reading_raw(matrix: Tensor, gain: Tensor) -> Tensor:
+        # The whitening is symmetric, so applying it to the matrix's rows folds it in.
+        along = matrix @ state["whitening.axes"]
+        whitening = matrix.addmm(along, state["whitening.shrinkage"], alpha=-1)
+        return whitening.mul_(gain / state["inputs.scale"])
+
+    (gain, columns), weights = scales_of(state), {}
+    encoder = reading_raw(state["encoder.value"], gain)
+    bias = state["targets.mean"] + state["targets.scale"] * state["decoder_bias.value"]
+    if "skip.value" in state:
+        weights["skip.weight"] = reading_raw(state["skip.value"], gain)
+        bias -= weights["skip.weight"] @ state["inputs.mean"]
+    shift = (bias if subtract_bias else 0) - state["inputs.mean"]
     if "threshold.value" in state:
-        weights["threshold"] = scale * state["threshold.value"]
-    return weights
+        weights["threshold"] = gain * state["threshold.value"]
+    return weights | {
+        "tied_bias": torch.nn.functional.pad(bias, (0, len(columns) - len(bias))),
+        "encoder.weight": encoder,
+        "encoder.bias": gain * state["bias.value"] + encoder @ shift,
+        "decoder.weight": (state["decoder.value"].T * columns[:, None]).mul_(
+            state.get("lengths", 1)
+        ),
+    }
 
 
-def read(folder: Path) -> Coder:
+def read(folder: Path) -> Coder | list[Coder]:
     manifest = read_sealed(folder / MANIFEST, Manifest, version=VERSION, remedy=_REMEDY)
     config, provenance = manifest.config, manifest.provenance
     if config is None:
@@ -107,10 +128,21 @@ def read(folder: Path) -> Coder:
                 shares.append([folded(state, config.subtract_bias) for state in components])
             except KeyError as missing:
                 raise DamagedFileError(f"{folder} lacks {missing}. {_REMEDY}") from None
+    if not manifest.later:
+        return assemble(config, _whole(shares, config.n_components), folder, provenance)
+    layers = [(config, provenance), *((one.config, one.provenance) for one in manifest.later)]
+    return [
+        assemble(own, _whole([share[number:][:1] for share in shares], None), folder, origin)
+        for number, (own, origin) in enumerate(layers)
+    ]
+
+
+def _whole(shares: list[list[dict[str, Tensor]]], n_components: int | None) -> dict[str, Tensor]:
+    """One state dict, from each rank's for each component."""
     weights = {}
     for name in shares[0][0]:
         parts = [torch.stack([component[name] for component in share]) for share in shares]
         axis = 1 if name == "encoder.weight" else -1
-        whole = parts[0] if name == "tied_bias" else torch.cat(parts, axis)
-        weights[name] = whole[0] if config.n_components is None else whole
-    return assemble(config, weights, folder, provenance)
+        whole = parts[0] if name in ON_EVERY_RANK else torch.cat(parts, axis)
+        weights[name] = whole[0] if n_components is None else whole
+    return weights
