@@ -104,7 +104,7 @@ def adding(coder, part, amount=3):
 
 def test_steering_writes_the_sites_of_the_given_model(models, two_models, two_layers):
     both = [(EARLY, adding(two_layers, 0)), (LATE, adding(two_layers, 1))]
-    nameless = crosscoder((16, 8))
+    nameless = crosscoder((16, 8), [{"site": "0"}, {"site": "1"}])  # As if trained on tensors.
     for model, coder, site, changes in [
         (models[0], two_models, None, [(LATE, adding(two_models, 0))]),
         (models[1], two_models, None, [(LATE, adding(two_models, 1))]),

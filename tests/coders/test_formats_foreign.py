@@ -11,15 +11,13 @@ import torch
 import transformers
 
 from hookline.coders import Provenance, SparseAutoencoder
-from hookline.errors import DamagedFileError, HooklineWarning, InputError
+from hookline.errors import DamagedFileError, InputError
 from hookline.hooks import expand_sites
 from hookline.models.names import site_of_hook
 from tests.coders.test_formats import KINDS, ORIGIN, assert_same, make
 
 os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
 import sparsify
-
-from hookline.coders.applying import check_fits
 
 X = torch.randn(50, 6, generator=torch.Generator().manual_seed(1)) * 2 + 1
 LENS = {
@@ -118,9 +116,6 @@ def test_reads_topk_from_before_saelens_6(tmp_path):
     assert (ours.config.architecture, ours.config.k) == ("topk", 2)
     assert_computes(ours, theirs.encode(X), theirs(X))
     assert ours.provenance == Provenance(model="openai-community/gpt2", site="transformer.h.7")
-    check_fits(ours, 6, "gpt2", "transformer.h.7")
-    with pytest.warns(HooklineWarning, match="site"):
-        check_fits(ours, 6, "gpt2", "transformer.h.8")
 
     path, scale = tmp_path / "sae_weights.safetensors", torch.rand(12) + 0.5
     tensors = safetensors.torch.load(path.read_bytes())

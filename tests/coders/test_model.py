@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import hookline as hl
-from hookline.coders import Provenance, coder
-from hookline.coders.applying import check_fits
+from hookline.coders import coder
+from hookline.coders.applying import check_origin
 from hookline.errors import HooklineWarning, InputError
 from tests.stores import write
 
@@ -118,16 +118,14 @@ def test_half_precision_rows_and_empty_batches_are_taken():
 
 def test_another_width_is_an_error_and_another_site_a_warning():
     sae = random_sae("relu")
-    sae.provenance = Provenance(model="distilbert/distilgpt2", site="h.2")
-    check_fits(sae, 6, "distilgpt2", "h.2:output")
+    trained = ("distilbert/distilgpt2", "h.2")
+    check_origin(sae, trained, ("distilgpt2", "h.2:output"))
     with pytest.raises(InputError, match=r"\(\.\.\., 6\), but got \(2, 5\)"):
         sae(torch.zeros(2, 5))
-    with pytest.raises(InputError, match="6 wide"):
-        check_fits(sae, 5)
     with pytest.warns(HooklineWarning, match="site 'h.2'.*'h.3'"):
-        check_fits(sae, 6, None, "h.3")
+        check_origin(sae, trained, (None, "h.3"))
     with pytest.warns(HooklineWarning, match="model"):
-        check_fits(sae, 6, "someone/distilgpt2", "h.2")
+        check_origin(sae, trained, ("someone/distilgpt2", "h.2"))
 
 
 @pytest.mark.parametrize("components", [None, 3])

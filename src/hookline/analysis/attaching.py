@@ -48,11 +48,12 @@ def attach(
         if name is not None:
             check_one_site(as_module(model), name)
     for layer, block in enumerate([] if coder is None else blocks_of(coder)):
-        sources, reads = block.provenance.sources, found.reads[layer:]
-        trained = [one.model for one in sources] or [block.provenance.model]
-        for its_model, its_site, used in zip(trained, block.reads, reads, strict=False):
+        trained: list[tuple[str | None, str | None]] = [
+            (one.model, one.site) for one in _sources(block)
+        ] or [(block.provenance.model, block.provenance.site)]
+        for origin, used in zip(trained, found.reads[layer:], strict=False):
             if used is not None:
-                check_origin(block, (its_model, its_site), (_name_of(model, its_model), used))
+                check_origin(block, origin, (_name_of(model, origin[0]), used))
         if block.config.kind == "transcoder":
             check_origin(block, (None, block.writes[0]), (None, found.writes[layer]))
     return found
@@ -72,7 +73,7 @@ def _of_one_input(coder: Coder | None, site: str | None, writes: str | None) -> 
 
 def _of_crosscoder(model: ModelLike, coder: Crosscoder, site: str | None) -> Attachment:
     """Other models' sites are None. `site` narrows what is written to one of them."""
-    sources, count = coder.provenance.sources, len(coder.config.widths)
+    sources, count = _sources(coder), len(coder.config.widths)
     number, slash, name = (site or "").partition("/")
     if slash and number.isdecimal():
         if int(number) >= count:
@@ -93,6 +94,13 @@ def _of_crosscoder(model: ModelLike, coder: Crosscoder, site: str | None) -> Att
             )
     read = {at: sources[at].site for at in own} | chosen
     return Attachment(*([some.get(at) for at in range(count)] for some in (read, chosen)))
+
+
+def _sources(coder: Coder) -> Sequence[Source]:
+    """None of them if the coder was trained on bare tensors, whose sites are only numbered."""
+    sources = coder.provenance.sources
+    are_bare = all(one.model is None and one.site == str(at) for at, one in enumerate(sources))
+    return () if are_bare else sources
 
 
 def _sharing_a_model(sources: Sequence[Source], number: int) -> list[int]:

@@ -1,6 +1,5 @@
 """`hookline eval`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,9 +7,11 @@ import typer
 import hookline as hl
 from hookline._console import is_first_rank
 from hookline.cli._shared import (
+    CoderPath,
     Device,
     Json,
     ReadSite,
+    StorePaths,
     WrittenSite,
     print_json,
     print_table,
@@ -25,11 +26,8 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    sae: Annotated[str, typer.Argument(metavar="CODER", help="A coder's folder or hub name.")],
-    store: Annotated[
-        list[Path],
-        typer.Argument(metavar="STORE...", help="A store's folder, or each of a crosscoder's."),
-    ],
+    sae: CoderPath,
+    store: StorePaths,
     site: ReadSite = None,
     writes: WrittenSite = None,
     rows: Annotated[int, typer.Option(min=1, help="The most rows to use.")] = EVALUATION_ROWS,

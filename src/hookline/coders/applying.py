@@ -10,14 +10,13 @@ import torch
 from torch import nn
 
 from hookline._files import PathLike
-from hookline._tensors import as_tensor
 from hookline.coders.autoencoder import SparseAutoencoder
 from hookline.coders.coder import Coder
 from hookline.coders.formats.weights import not_finite
 from hookline.coders.kinds import AnyCoder, Transcoders, blocks_of, load_coder, of_its_kind
 from hookline.errors import HooklineWarning, InputError
 from hookline.parallel import unwrap
-from hookline.store import Column, Store
+from hookline.store import Store
 
 _Place = tuple[str | None, str | None]
 """A model and a site, as far as they are known."""
@@ -53,54 +52,6 @@ def placed(coder: _Held, device: torch.device, dtype: torch.dtype | None = None)
     if all(one.device == device and dtype in (None, one.dtype) for one in coder.parameters()):
         return coder
     return copy.deepcopy(coder).to(device, dtype)
-
-
-def fitting_column(
-    sae: SparseAutoencoder, store: Store, site: str | None, *, positions: bool = False
-) -> Column:
-    """The column that `site` names; by default the SAE's own site, or the store's only one.
-
-    With `positions`, a row may hold many inputs along its leading axes.
-    """
-    if site is None and sae.provenance.site in store.sites:
-        site = sae.provenance.site
-    column = store[store.choose_site(site)]
-    row, takes = tuple(column.shape[1:]), tuple(sae.tied_bias.shape)
-    check_fits(sae, row[-1] if row else 1, store.provenance.model, column.name)
-    check_pooling(sae, store)
-    if (row[-len(takes) :] if positions else row) != takes:
-        raise InputError(
-            f"The rows of {column.name!r} have shape {row}, and this SAE takes {takes}. "
-            + (
-                "Collect one row per token or patch, or pool them."
-                if row[-len(takes) :] == takes
-                else "Use it on the site that it was trained on."
-            )
-        )
-    if not len(column):
-        raise InputError(f"{store.path} has no rows yet. Finish collecting it.")
-    return column
-
-
-def fitting_tensor(sae: SparseAutoencoder, given: object) -> torch.Tensor:
-    """A tensor or an array, each of whose rows holds one or more of the SAE's inputs."""
-    rows, takes = as_tensor(given, "rows"), tuple(sae.tied_bias.shape)
-    if rows.shape[1:][-len(takes) :] != takes or not rows.is_floating_point():
-        raise InputError(
-            f"These rows are {rows.dtype} of shape {tuple(rows.shape[1:])}, and this SAE takes "
-            f"floating point of shape {takes}. Give activations of the site that it was trained on."
-        )
-    return rows
-
-
-def check_fits(coder: Coder, width: int, model: str | None = None, site: str | None = None) -> None:
-    """Refuse activations of another width, and warn about another model or site."""
-    if width != coder.config.n_input_features:
-        raise InputError(
-            f"This {coder.config.kind} takes activations {coder.config.n_input_features} wide, but "
-            f"these are {width} wide. Use it on the model and site that it was trained on."
-        )
-    check_origin(coder, (coder.provenance.model, coder.provenance.site), (model, site))
 
 
 def check_whole(coder: Coder | Transcoders, verb: str) -> None:
