@@ -214,3 +214,23 @@ def test_another_programs_config_is_not_taken_for_one(tmp_path):
     sae.save(tmp_path / "best.pt")
     (tmp_path / "config.yaml").write_text("learning_rate: 0.1")
     assert_alike(load_coder(tmp_path), sae)
+
+
+def test_hooks_that_were_filled_in_later_give_the_sites(tmp_path):
+    elsewhere(transcoder("relu"), site="x", writes=("y",)).save(tmp_path, "circuit-tracer")
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["feature_input_hook"] is None
+    assert load_coder(tmp_path).reads == ("x",)
+    configure(tmp_path, feature_input_hook="mlp.hook_in")
+    assert load_coder(tmp_path).provenance == at_mlp(LLAMA, "model.layers.0")
+
+
+@pytest.mark.parametrize("format", ["circuit-tracer", "saelens"])
+def test_a_norm_whose_model_is_gone_has_no_site(tmp_path, format):
+    put(tmp_path / "mine/config.json", {"model_type": "qwen2", "rms_norm_eps": 1e-4})
+    ours = transcoder("relu", input_norm="rms", norm_epsilon=1e-4)
+    reads = ".post_attention_layernorm:input"
+    ours.provenance = at_mlp(str(tmp_path / "mine"), "model.layers.0", reads=reads)
+    ours.save(tmp_path / "out", format)
+    assert_alike(load_coder(tmp_path / "out"), ours)
+    (tmp_path / "mine/config.json").unlink()
+    assert load_coder(tmp_path / "out").reads == (None,)

@@ -77,7 +77,7 @@ _FAMILIES = {
     r"qwen3-|gemma-[27]b|^gemma$": _family(*_LLAMA)._replace(epsilon=1e-6),
     r"llama|mistral|smollm|qwen[23]|gpt[-_]oss": _family(*_LLAMA),
 }
-_BEFORE_GAIN = "ln2.hook_normalized"
+BEFORE_GAIN = "ln2.hook_normalized"
 
 
 class _Saved(pydantic.BaseModel, protected_namespaces=()):
@@ -178,7 +178,7 @@ def mlp_input_of_hook(hook: str | None, model: str | None) -> MlpInput:
             return MlpInput(before_norm)
         # For a LayerNorm, whether this hook comes before the gain depends on TransformerLens's
         # release and options, so it has no site.
-        if found[2] == _BEFORE_GAIN and family.epsilon:
+        if found[2] == BEFORE_GAIN and family.epsilon:
             return MlpInput(before_norm, family.epsilon)
     return MlpInput(site_of_hook(hook, model))
 
@@ -195,7 +195,9 @@ def hooks_of_mlp(
     """The layer, and TransformerLens's names within it, for the two sites of an MLP."""
     family = _family_here(model)
     outputs = r"(\.mlp|\.post_feedforward_layernorm)(?::output)?"
-    if not (found := re.fullmatch(rf"(.*\b(\d+)){outputs}", writes or "")):
+    found = re.fullmatch(rf"(.*\b(\d+)){outputs}", writes or "")
+    # TransformerLens's blocks are the language model's, not an encoder's or a vision tower's.
+    if not found or re.search("encoder|vision|visual", found[1]):
         return None
     block, layer, ending = found[1], int(found[2]), found[3]
     # Only in Gemma 2 and 3 is the MLP's output not what is added to the residual stream.
@@ -204,7 +206,7 @@ def hooks_of_mlp(
     names = {MlpInput(f"{block}.mlp:input"): "mlp.hook_in"}
     if family:
         names[MlpInput(block + family.norm)] = "mlp.hook_in"
-        names[MlpInput(f"{block}{family.norm}:input", family.epsilon)] = _BEFORE_GAIN
+        names[MlpInput(f"{block}{family.norm}:input", family.epsilon)] = BEFORE_GAIN
         # NeoX's MLP reads the block's input, so it has no stream between attention and the MLP.
         before = "hook_mlp_in" if family.blocks == _NEOX.blocks else "hook_resid_mid"
         names[MlpInput(f"{block}{family.norm}:input")] = before

@@ -28,7 +28,7 @@ class Config(pydantic.BaseModel, protected_namespaces=()):
     feature_output_hook: str | None
     activation: str | None = None
     k: pydantic.PositiveInt | None = None
-    transcoders: list[str] | None = pydantic.Field(None, min_length=1)
+    transcoders: list[str] | None = pydantic.Field(default=None, min_length=1)
     """Each layer's path or `hf://` address, in place of files beside the config."""
     n_layers: int | None = None
     """Only Hookline writes this. Without it, nothing shows that the last layers are missing."""
@@ -123,7 +123,7 @@ def _layer(path: Path, layer: int, theirs: Config) -> Coder:
     tensors = read_tensors(path, REMEDY)
     if "w_enc" in tensors:
         return gemma_scope.transcoder(tensors, path, place)
-    k = tensors.pop("k").tolist() if "k" in tensors else None
+    k: Any = tensors.pop("k").tolist() if "k" in tensors else None
     options: dict[str, Any] = {}
     if theirs.activation == "topk" or k is not None:
         if not (k := theirs.k or k):
@@ -135,7 +135,7 @@ def _layer(path: Path, layer: int, theirs: Config) -> Coder:
         what = f"the activation {theirs.activation!r} with no thresholds"
         raise foreign.unsupported(path, what, f"Correct {CONFIG}: it knows relu and topk.")
     coder = transcoders.from_tensors(tensors, NAMES, ["W_dec"], path, place, **options)
-    return _finished(coder, path)
+    return _finished(coder, path, place)
 
 
 def _cross_layer(path: Path, layer: int, place: Place) -> Coder:
@@ -143,12 +143,12 @@ def _cross_layer(path: Path, layer: int, place: Place) -> Coder:
     tensors = read_tensors(path, REMEDY) | read_tensors(decoder, REMEDY)
     names, count = cross_layer_names(layer), len(place.writes)
     coder = transcoders.from_tensors(tensors, names, [f"W_dec_{layer}"], path, place, count)
-    return _finished(coder, path)
+    return _finished(coder, path, place)
 
 
-def _finished(coder: Coder, path: Path) -> Coder:
+def _finished(coder: Coder, path: Path, place: Place) -> Coder:
     # circuit-tracer's JumpReLU has no ReLU, so a negative threshold lets negative values through.
     if coder.config.architecture == "jumprelu" and coder.state_dict()["threshold"].min() < 0:
         raise foreign.unsupported(path, "a JumpReLU with negative thresholds", _USE_THERE)
-    coder.provenance = foreign.written_provenance(path) or coder.provenance
+    coder.provenance = place.origin_of(path)
     return coder

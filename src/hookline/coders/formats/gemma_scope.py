@@ -158,7 +158,12 @@ def _crosscoder(paths: Sequence[Path], hook: str | None, model: str | None) -> C
     for name in ("encoder.bias", "threshold", "decoder.weight"):
         weights[name] = torch.cat([part.pop(name) for part in parts], -1)
     latents = len(weights["threshold"])
-    config = CrosscoderConfig(sum(widths), latents, widths=widths, architecture="jumprelu")
+    config = CrosscoderConfig(
+        n_input_features=sum(widths),
+        n_learned_features=latents,
+        widths=widths,
+        architecture="jumprelu",
+    )
     # The config spells all the sites at once, as in model.layers.{5,9}.output.
     found = re.fullmatch(r"(.*)\{([\d, ]+)\}(.*)", hook or "")
     hooks = [found[1] + n.strip() + found[3] for n in found[2].split(",")] if found else []

@@ -18,6 +18,7 @@ from hookline.coders.formats.weights import REMEDY, assemble
 from hookline.coders.normalising import Normalise
 from hookline.errors import DamagedFileError, HooklineWarning, InputError
 from hookline.models.names import (
+    BEFORE_GAIN,
     can_be_centred,
     hub_model,
     mlp_input_of_hook,
@@ -103,16 +104,15 @@ def read(folder: Path) -> Coder:
         raise unsupported(folder, "an SAE whose input scale only SAELens's registry has", USE_THERE)
     theirs = read_json(folder / CONFIG, _Config, REMEDY)
     architecture = _architecture(theirs, folder / CONFIG)
+    tensors = read_tensors(path, REMEDY)
     if theirs.architecture in TRANSCODERS:
         place, scale = _place(theirs, folder / CONFIG), 1.0
-        origin, skip = place.provenance, TRANSCODERS[theirs.architecture][1]
+        origin, skip = place.origin_of(path), TRANSCODERS[theirs.architecture][1]
         options = {"n_output_features": theirs.d_out, "skip": skip, **place.options}
     else:
-        origin, scale = _provenance(theirs.metadata or theirs), _input_scale(theirs, folder)
-        options = {"subtract_bias": theirs.apply_b_dec_to_input}
-    tensors = read_tensors(path, REMEDY)
-    if "subtract_bias" in options:
-        options["normalise"] = _normalise(theirs, folder)
+        origin = foreign.written_provenance(path) or _provenance(theirs.metadata or theirs)
+        scale, normalise = _input_scale(theirs, folder), _normalise(theirs, folder)
+        options = {"subtract_bias": theirs.apply_b_dec_to_input, "normalise": normalise}
     config = _config(theirs, architecture, folder / CONFIG, **options)
     tuning = tensors.pop("scaling_factor", tensors.pop("finetuning_scaling_factor", None))
     weights = foreign.as_ours(tensors, names_of(architecture, config), config, path)
@@ -124,7 +124,7 @@ def read(folder: Path) -> Coder:
         _fold_decoder_norms(weights)
     if scale != 1:
         foreign.fold_input_scale(weights, scale)
-    return assemble(config, weights, path, foreign.written_provenance(path) or origin)
+    return assemble(config, weights, path, origin)
 
 
 def names_of(architecture: str, config: CoderConfig) -> foreign.Names:
@@ -236,11 +236,12 @@ def _place(theirs: _Config, path: Path) -> Place:
         raise unsupported(path, f"a transcoder with {' and '.join(found)}", USE_THERE)
     if metadata.hook and loaded_with.get("fold_ln"):
         # The norm's gain has then moved into the MLP.
-        hooks[0] = metadata.hook.replace("mlp.hook_in", "ln2.hook_normalized")
+        hooks[0] = metadata.hook.replace("mlp.hook_in", BEFORE_GAIN)
     reads, writes = metadata.hf_hook_name, metadata.hf_hook_name_out
     # Some releases name the wrong hook for Gemma Scope 2's input, so a module's path comes first.
     return Place(
         model,
         mlp_input_of_module(reads, model) if reads else mlp_input_of_hook(hooks[0], model),
         (site_of_module(writes, model) if writes else site_of_hook(hooks[1], model),),
+        hooks[0],
     )

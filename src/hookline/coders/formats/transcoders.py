@@ -12,7 +12,7 @@ from hookline.coders.config import Provenance, TranscoderConfig
 from hookline.coders.formats import foreign
 from hookline.coders.formats.weights import REMEDY, assemble
 from hookline.errors import DamagedFileError, InputError
-from hookline.models.names import MlpInput, hub_model, mlp_input_of_hook, site_of_hook
+from hookline.models.names import BEFORE_GAIN, MlpInput, hub_model, mlp_input_of_hook, site_of_hook
 
 NAMES = {
     "W_enc": "encoder.weight",
@@ -33,13 +33,15 @@ class Place(NamedTuple):
     model: str | None = None
     reads: MlpInput = MlpInput(None)
     writes: tuple[str | None, ...] = ()
+    hook: str | None = None
+    """TransformerLens's name for what it reads."""
 
     @classmethod
     def of_hooks(cls, model: str | None, reads: str, writes: str, layers: range) -> "Place":
         """From TransformerLens's names within a block. It reads the first of `layers`."""
         model = hub_model(model)
         sites = tuple(site_of_hook(f"blocks.{layer}.{writes}", model) for layer in layers)
-        return cls(model, mlp_input_of_hook(f"blocks.{layers[0]}.{reads}", model), sites)
+        return cls(model, mlp_input_of_hook(f"blocks.{layers[0]}.{reads}", model), sites, reads)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -51,6 +53,15 @@ class Place(NamedTuple):
     def provenance(self) -> Provenance:
         writes = tuple(filter(None, self.writes)) if all(self.writes) else ()
         return Provenance(model=self.model, site=self.reads.site, writes=writes)
+
+    def origin_of(self, path: Path) -> Provenance:
+        """What Hookline recorded in these weights, unless that would mislead."""
+        recorded = foreign.written_provenance(path)
+        # With its model gone, the norm's epsilon is unknown, so the norm's input is not its site.
+        lacks_norm = (self.hook or "").endswith(BEFORE_GAIN) and self.reads.epsilon is None
+        if recorded is None or lacks_norm or (self.model and not recorded.model):
+            return self.provenance
+        return recorded
 
 
 def from_tensors(
