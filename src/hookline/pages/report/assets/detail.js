@@ -29,12 +29,14 @@ function histogram(index) {
 function effectList(index, side) {
   const tokens = effectsOf(index, side);
   const largest = Math.max(...[0, 1].map((one) => Math.abs(effectsOf(index, one)[0].logit)));
+  // A transcoder's or a crosscoder's directions can be far from unit length.
+  const digits = largest < 0.01 ? 4 : largest < 0.1 ? 3 : 2;
   const items = tokens.map(({ text, logit }) =>
     element(
       "li",
       { "--size": Math.abs(logit) / (largest || 1) },
       chip(text),
-      element("span.number", {}, (logit < 0 ? "−" : "+") + Math.abs(logit).toFixed(2)),
+      element("span.number", {}, (logit < 0 ? "−" : "+") + Math.abs(logit).toFixed(digits)),
     ),
   );
   const [name, title] = side ? ["suppresses", "Suppresses"] : ["promotes", "Promotes"];
