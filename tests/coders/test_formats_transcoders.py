@@ -110,6 +110,9 @@ def test_an_early_sparsify_transcoder_subtracts_its_bias(tmp_path):
     edit(tmp_path / "layers.0.mlp", "transcode")
     put(tmp_path / "config.json", {"transcode": True})
     assert_like_sparsify(load_coder(tmp_path / "layers.0.mlp"), theirs)
+    (tmp_path / "config.json").write_text('{"transcode": true,}')
+    with pytest.raises(DamagedFileError, match=r"config\.json is not valid JSON"):
+        load_coder(tmp_path / "layers.0.mlp")
 
 
 def test_a_sparsify_run_is_a_set(hub):

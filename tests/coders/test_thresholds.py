@@ -62,7 +62,8 @@ def test_convert_prints_what_the_thresholds_cost(cli, tmp_path, monkeypatch):
     after = hl.evaluate(hl.load_coder("tracer"), store)
     assert (result["kind"], result["layers"], result["latents"]) == ("transcoders", 3, 36)
     assert result["before"]["fvu"] == pytest.approx(hl.evaluate(coders, store).fvu)
-    assert result["after"] == pytest.approx({"fvu": after.fvu, "l0": result["before"]["l0"]})
+    assert result["after"]["fvu"] == pytest.approx(after.fvu)
+    assert result["after"]["l0"] == pytest.approx(result["before"]["l0"])
     printed = cli(*command, "--store", "store").out
     assert "set of 3 jumprelu transcoders" in printed
     assert f"{after.fvu:.4g}" in printed

@@ -40,8 +40,10 @@ def convert(
     store: Annotated[
         list[Path] | None,
         typer.Option(
+            "--store",
+            metavar="STORE",
             help="Make a TopK coder JumpReLU, as circuit-tracer needs, with thresholds that keep "
-            "its mean L0 on this store. Repeat it for a crosscoder's stores."
+            "its mean L0 on this store. Repeat it for a crosscoder's stores.",
         ),
     ] = None,
     overwrite: Annotated[
@@ -119,11 +121,11 @@ def _convert_coder(
     return result | measured
 
 
-def _measure(coder: Any, rows: Any) -> dict[str, float]:
+def _measure(coder: Any, rows: Any) -> dict[str, float | None]:
     from hookline.analysis import evaluate
 
     found = evaluate(coder, rows, loss_tokens=0)
-    return {"fvu": found.fvu, "l0": found.l0}
+    return {"fvu": found.fvu, "fvu_typical": found.fvu_typical, "l0": found.l0}
 
 
 def _summary(result: dict[str, Any]) -> str:

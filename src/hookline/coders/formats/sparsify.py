@@ -56,9 +56,13 @@ class Run(_Shared):
 
 
 def run_in(folder: Path) -> Run:
+    path = folder / COMMON_CONFIG
     try:
-        return read_json(folder / COMMON_CONFIG, Run, REMEDY)
-    except DamagedFileError:  # The run's config may be absent, or another program's.
+        return read_json(path, Run, REMEDY)
+    except DamagedFileError:
+        # It may be absent, or another program's. But transcoders cannot be read rightly without it.
+        if path.is_file() and re.search(rb'"transcode"\s*:\s*true', path.read_bytes()):
+            raise
         return Run()
 
 
