@@ -16,6 +16,7 @@ from hookline._arguments import optional_whole_number, whole_number
 from hookline._console import progress
 from hookline._display import html_table, one_line
 from hookline._files import PathLike
+from hookline.analysis.evaluation import held_out_rows
 from hookline.coders import Crosscoder
 from hookline.coders.applying import as_coder, placed
 from hookline.coders.fitting import Fitted, fit
@@ -105,7 +106,8 @@ def compare_models(
     for part in fitted.reads:
         if part.store is not None:
             verify_before_use(part.store, [part.site])
-    held_out = _held_out(coder, fitted) if subset is None else None
+    store = fitted.store if subset is None else None
+    held_out = None if store is None else held_out_rows([coder], store)
     total = len(fitted.inputs)
     chosen = held_out or as_rows(range(total) if subset is None else subset, total)
     if not chosen:
@@ -128,13 +130,6 @@ def compare_models(
     }
     kinds = np.select([test.numpy() for test in tests.values()], list(tests), "unclear").tolist()
     return Comparison(relative, ratios[0], ratios[1], found.density, kinds, count, bool(held_out))
-
-
-def _held_out(coder: Crosscoder, fitted: Fitted) -> Rows | None:
-    origin, store = coder.provenance, fitted.store
-    if store is None or not origin.holdout or not origin.trained_on(store.fingerprint):
-        return None
-    return store.split(origin.holdout, origin.seed or 0)[1]
 
 
 def _batches(

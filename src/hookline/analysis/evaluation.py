@@ -75,7 +75,7 @@ def evaluate(
         sites = [part.site for part in fitted.reads + fitted.writes if part.store is one]
         given[number] = checked_model(given[number], tokenizer, *sites)
         verify_before_use(one, sites)
-    held_out = _held_out(blocks_of(coder), stores[0]) if stores and subset is None else None
+    held_out = held_out_rows(blocks_of(coder), stores[0]) if stores and subset is None else None
     total = len(fitted.inputs)
     chosen = held_out or as_rows(range(total) if subset is None else subset, total)
     if not chosen:
@@ -145,7 +145,7 @@ def _loss_or_warning() -> Iterator[None]:
         warnings.warn(f"The model's loss was not measured. {error}", HooklineWarning, stacklevel=4)
 
 
-def _held_out(blocks: Sequence[Coder], store: Store) -> Rows | None:
+def held_out_rows(blocks: Sequence[Coder], store: Store) -> Rows | None:
     origins = [one.provenance for one in blocks if one.provenance.trained_on(store.fingerprint)]
     splits = {(origin.holdout, origin.seed or 0) for origin in origins}
     if not splits:

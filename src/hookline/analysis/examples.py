@@ -25,7 +25,7 @@ from hookline.store.aligned import SideBySide
 _BATCH_NUMBERS = 1 << 25  # Rows times latents.
 _BATCH_ROWS = 8192
 
-Stores = Store | PathLike | Sequence[Any]
+Stores = Store | PathLike | list[Any] | tuple[Any, ...]
 """A store. For a crosscoder, also a list of its stores or of (store, site) pairs."""
 
 

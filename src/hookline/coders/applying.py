@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from hookline._files import PathLike
-from hookline.coders.autoencoder import SparseAutoencoder
 from hookline.coders.coder import Coder
 from hookline.coders.formats.weights import not_finite
 from hookline.coders.kinds import AnyCoder, Transcoders, blocks_of, load_coder, of_its_kind
@@ -39,12 +38,6 @@ def as_coder(given: nn.Module | PathLike | Sequence[Coder]) -> AnyCoder:
             kind = block.config.kind
             raise InputError(f"This {kind}'s {name} holds NaN or infinity. Train it again.")
     return coder
-
-
-def as_sae(sae: nn.Module | PathLike) -> SparseAutoencoder:
-    if not isinstance(found := as_coder(sae), SparseAutoencoder):
-        raise InputError(f"Expected an SAE, but got a {type(found).__name__}. Give an SAE.")
-    return found
 
 
 def placed(coder: _Held, device: torch.device, dtype: torch.dtype | None = None) -> _Held:

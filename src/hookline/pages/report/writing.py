@@ -144,9 +144,9 @@ def _metrics_files(given: PathLike | None, sae: object, layers: int) -> dict[str
     if not isinstance(source := given or sae, str | os.PathLike):
         return {}
     folder = as_path(source).parent if as_path(source).is_file() else as_path(source)
-    by_layer = {str(layer): layer_folder(folder, layer) / METRICS for layer in range(layers)}
-    if found := {name: path for name, path in by_layer.items() if path.exists()}:
-        return {**found}
+    files = [layer_folder(folder, layer) / METRICS for layer in range(layers)]
+    if any(file.exists() for file in files):
+        return {str(layer): file for layer, file in enumerate(files) if file.exists()}
     return {None: folder / METRICS} if given or (folder / METRICS).exists() else {}
 
 

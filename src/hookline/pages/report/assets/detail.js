@@ -49,7 +49,12 @@ function writes(index) {
   const norms = [...part(data.norms, index, data.sites.length).entries()].filter(([, norm]) => norm >= 0);
   const largest = Math.max(...norms.map(([, norm]) => norm));
   const items = norms.map(([site, norm]) =>
-    element("li", { "--size": norm / (largest || 1) }, chip(data.sites[site]), element("span.number", {}, rounded(norm))),
+    element(
+      "li",
+      { "--size": norm / (largest || 1), title: data.sites[site] },
+      element("span.chip", {}, element("bdi", {}, visible(data.sites[site]))),
+      element("span.number", {}, rounded(norm)),
+    ),
   );
   return section("writes", "Writes to", "norm", element("ol.effects", {}, items));
 }
