@@ -1,3 +1,4 @@
+from .analysis import Comparison as Comparison
 from .analysis import Evaluation as Evaluation
 from .analysis import compare_models as compare_models
 from .analysis import evaluate as evaluate
