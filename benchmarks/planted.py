@@ -50,7 +50,7 @@ class Planted:
         return synthetic.SyntheticModel(self.config)
 
     @cached_property
-    def _codes(self) -> list[Tensor]:
+    def codes(self) -> list[Tensor]:
         path = self._path("codes.pt")
         if not path.exists():
             sample = self.model.activation_generator.sample
@@ -66,7 +66,7 @@ class Planted:
     def _batches(self) -> Iterator[Tensor]:
         features = self.model.feature_dict
         vectors, bias = features.feature_vectors.detach(), features.bias.detach()
-        return (torch.sparse.addmm(bias, code, vectors) for code in self._codes)
+        return (torch.sparse.addmm(bias, code, vectors) for code in self.codes)
 
     def _score(self, sae: Any) -> Score:
         torch.manual_seed(1000 + self.config.seed)

@@ -1,4 +1,4 @@
-"""sparsify's and SAELens's TopK autoencoders, each stepped as its own trainer steps it."""
+"""sparsify's and SAELens's TopK coders, each stepped as its own trainer steps it."""
 
 import os
 from collections.abc import Callable
@@ -9,17 +9,26 @@ from torch import Tensor
 
 
 class Peer(NamedTuple):
-    step: Callable[[Tensor], object]
+    step: Callable[..., object]
+    """Takes a batch, and a transcoder's also takes its targets."""
     run: Callable[[Tensor], tuple[Tensor, Tensor]]
     """The latents that fired, and the reconstruction."""
 
 
 def sparsify(
-    first_batch: Tensor, latents: int, k: int, steps: int, optimizer: str, rate: float
+    first_batch: Tensor,
+    latents: int,
+    k: int,
+    steps: int,
+    optimizer: str,
+    rate: float,
+    first_targets: Tensor | None = None,
+    skip: bool = False,
 ) -> Peer:
     """Its trainer also runs a language model, so the update is repeated here, call for call.
 
-    `optimizer` is "signum", its default, or "adam" with its linear decay and no warm-up.
+    `optimizer` is "signum", its default, or "adam" with its linear decay and no warm-up. With
+    `first_targets` it is a transcoder.
     """
     if first_batch.is_cpu:
         # It would use Triton wherever that is installed, as it is here for the kernels' tests.
@@ -28,9 +37,12 @@ def sparsify(
     from sparsify import SparseCoder, SparseCoderConfig
     from sparsify.sign_sgd import SignSGD
 
-    config = SparseCoderConfig(num_latents=latents, k=k)
+    transcode = first_targets is not None
+    config = SparseCoderConfig(num_latents=latents, k=k, transcode=transcode, skip_connection=skip)
     sae = SparseCoder(first_batch.shape[1], config, first_batch.device)
-    sae.b_dec.data = first_batch.mean(0)
+    sae.b_dec.data = (first_targets if transcode else first_batch).mean(0)
+    if transcode:
+        sae.encoder.bias.data = -first_batch.mean(0) @ sae.encoder.weight.data.T
     if optimizer == "adam":
         descent = torch.optim.Adam(sae.parameters(), rate)
         schedules = [torch.optim.lr_scheduler.LinearLR(descent, 1, 0, steps)]
@@ -39,10 +51,12 @@ def sparsify(
         descent.train()
         schedules = []
 
-    def step(batch: Tensor) -> None:
-        sae.set_decoder_norm_to_unit_norm()
-        sae(batch).fvu.backward()
-        sae.remove_gradient_parallel_to_decoder_directions()
+    def step(batch: Tensor, targets: Tensor | None = None) -> None:
+        if not transcode:
+            sae.set_decoder_norm_to_unit_norm()
+        sae(batch, targets).fvu.backward()
+        if not transcode:
+            sae.remove_gradient_parallel_to_decoder_directions()
         descent.step()
         descent.zero_grad()
         for schedule in schedules:

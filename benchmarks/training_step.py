@@ -18,24 +18,25 @@ from benchmarks import sae_peers
 from benchmarks.harness import Figure, activations, median_seconds
 from hookline.parallel import Communicator
 from hookline.training.graphs import Graphs
+from hookline.training.loader_rows import LoaderRows
 from hookline.training.planning import Options, make_recipe
+from hookline.training.rows import RowSource
 from hookline.training.run import Job, Run
 from hookline.training.run_folder import Record
+from hookline.training.shapes import Shape
 
 K = 32
 
 
 def hookline_step(
-    store: hl.Store, latents: int, batch_size: int, architecture: str = "topk", dead: int = 0
+    source: RowSource, batch_size: int, shape: Shape, dead: int = 0
 ) -> Callable[[], None]:
     options, device, comm = (
         Options(batch_size=batch_size),
         torch.device("cpu"),
         Communicator.alone(),
     )
-    source = options.open_rows(store, None)
-    config = hl.choose_config(store, architecture=architecture, latents=latents, k=K)
-    job = Job(source, make_recipe(source, config, options), None)
+    job = Job(source, make_recipe(source, None, options, shape), None)
     run = Run(job, Record(recipe=job.recipe), options, device, comm, ExitStack())
     batches = source.batches(job.recipe, run.position, device, 0, comm)
     (state,) = run.states
@@ -59,14 +60,19 @@ def run(path: Path | None = None, latents: int = 12_288, batch_size: int = 4096)
         "SAELens, sparse": sae_peers.saelens(batch, latents, K, 100, True, 3e-4),
         "SAELens, dense": sae_peers.saelens(batch, latents, K, 100, False, 3e-4),
     }
+
+    def ours_with(architecture: str, dead: int = 0) -> Callable[[], None]:
+        shape = Shape(architecture, latents, K)
+        return hookline_step(LoaderRows(store, [None]), batch_size, shape, dead)
+
     seconds = median_seconds(
         {
             "The encoder's product alone": lambda: torch.mm(batch, encoder.T, out=product),
-            "Hookline": hookline_step(store, latents, batch_size),
-            "Hookline, 10% dead": hookline_step(store, latents, batch_size, dead=latents // 10),
+            "Hookline": ours_with("topk"),
+            "Hookline, 10% dead": ours_with("topk", dead=latents // 10),
             **{name: lambda peer=peer: peer.step(batch) for name, peer in peers.items()},
             **{
-                f"Hookline, {name}": hookline_step(store, latents, batch_size, name.lower())
+                f"Hookline, {name}": ours_with(name.lower())
                 for name in ("BatchTopK", "JumpReLU", "ReLU")
             },
         }
