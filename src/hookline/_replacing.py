@@ -50,7 +50,8 @@ def discard(folder: Path, what: str, written: Written) -> None:
         for file in ours[:-1]:
             file.unlink(missing_ok=True)
         for file in list(files_under(folder)):
-            if file != ours[-1] and _is_unfinished(file.relative_to(folder)):
+            is_inner_lock = file.name == LOCK_NAME and file.parent != folder
+            if is_inner_lock or (file != ours[-1] and _is_unfinished(file.relative_to(folder))):
                 file.unlink()
         remove_empty_folders(folder)
         ours[-1].unlink()

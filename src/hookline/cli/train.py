@@ -165,7 +165,9 @@ def _train_transcoders(
 ) -> Any:
     reads, writes = reads or [], writes or []
     if not (is_set or cross_layer) and len(reads) < 2 and len(writes) < 2:
-        return hl.train_transcoder(data, *reads or [None], *writes, **options)
+        return hl.train_transcoder(
+            data, next(iter(reads), None), next(iter(writes), None), **options
+        )
     if len(reads) != len(writes):
         raise InputError("Give one --writes for each --reads, in the order of the layers.")
     pairs = list(zip(reads, writes, strict=True)) or None

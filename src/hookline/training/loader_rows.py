@@ -235,7 +235,8 @@ class CrossRows(LoaderRows):
     def _open(self, data: Any, sites: list[str | None]) -> tuple[list[Store], Any]:
         if self._is_one_store:
             return data, data
-        columns = (part.rows.detach() if part.store is None else part.rows for part in self._parts)
+        columns = (part.rows for part in self._parts)
+        columns = (rows.detach() if isinstance(rows, Tensor) else rows for rows in columns)
         return data, dict(zip(sites, columns, strict=True))
 
     def _stored(self) -> list[tuple[Store, str]]:

@@ -93,7 +93,7 @@ class Run:
                 sample = source.sample(count, recipe.seed, layer).as_read(recipe)
             for number, part in enumerate(sample.components()):
                 block, *later = self.steps[number].blocks[layer:]
-                start(block, part, weights and weights[number + layer], later)
+                start(block, part, weights[number + layer] if weights else None, later)
 
     def advance(
         self, graphs: Graphs, rows: Pair, rows_by_rank: list[int], position: Position

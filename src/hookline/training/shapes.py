@@ -103,7 +103,8 @@ def _fine_tuned(
         with torch.no_grad():
             values = coder.encode_sparse(source.sample(1024, 0, layer).inputs).values
         fields["k"] = max(1, round(float(values.count_nonzero(-1).float().mean())))
-    own = type(coder.config)(**fields | {"prefixes": shape.prefixes or fields["prefixes"]})
+    fields["prefixes"] = shape.prefixes or fields["prefixes"]
+    own = type(coder.config)(**fields)
 
     asked = {
         "architecture": shape.architecture,

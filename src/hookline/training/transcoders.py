@@ -107,7 +107,7 @@ def train_transcoders(
         if together:
             jobs = [_job(data, chosen, settings, shape, root)]
         else:
-            starts = trained or [None] * len(chosen)
+            starts: Sequence[Any] = trained or [None] * len(chosen)
             each = [replace(settings, start_from=own, overwrite=False) for own in starts]
             jobs = [
                 _job(data, [pair], own, shape, root and sets.layer_folder(root, number))
@@ -119,7 +119,9 @@ def train_transcoders(
         comm.on_first_rank(lambda: _claim(root, jobs, settings.overwrite))
     layers: list[Any] = [train([job], own, comm)[0] for job, own in zip(jobs, each, strict=True)]
     if root is not None:
-        comm.on_first_rank(lambda: sets.is_described(root) or sets.describe(root, len(layers)))
+        comm.on_first_rank(
+            lambda: None if sets.is_described(root) else sets.describe(root, len(layers))
+        )
     return Transcoders(layers)
 
 
