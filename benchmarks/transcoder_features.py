@@ -1,18 +1,18 @@
 """True features of transcoders and crosscoders.
 
-Both cases take the 1,024 features in 256 dimensions of [True features](#true-features), and one pass
-over 2²⁰ rows, with 1,024 latents, k 3, BatchTopK and default settings. Figures are medians over seeds 0
-to 2.
+Both cases take the 1,024 features in 256 dimensions of [True features](#true-features), and one
+pass over 2²⁰ rows, with 1,024 latents, k 3, BatchTopK and default settings. Figures are medians
+over seeds 0 to 2.
 
-The planted MLP has a ReLU neuron for each feature. It reads that feature's direction, with a bias of
--0.5 against the other features' interference, and writes a random direction in 384 dimensions. MCC is the
-mean cosine of latents with those directions, matched one to one.
+The planted MLP has a ReLU neuron for each feature. It reads that feature's direction, with a bias
+of -0.5 against the other features' interference, and writes a random direction in 384 dimensions.
+MCC is the mean cosine of latents with those directions, matched one to one.
 
-For two models, a random tenth of the features is left out of the first model, and another tenth out of
-the second. Each model's rows have noise of their own, of norm 0.1. Features are matched one to one with
-latents, and `compare_models` says which kind each latent is. A feature counts as missed if its latent
-is of another kind, unclear, or has a cosine below 0.7. A latent of a kind counts as false unless it was matched
-to a feature of that kind.
+For two models, a random tenth of the features is left out of the first model, and another tenth out
+of the second. Each model's rows have noise of their own, of norm 0.1. Features are matched one to
+one with latents, and `compare_models` says which kind each latent is. A feature counts as missed if
+its latent is of another kind, unclear, or has a cosine below 0.7. A latent of a kind counts as
+false unless it was matched to a feature of that kind.
 """
 
 import statistics

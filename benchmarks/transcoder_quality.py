@@ -1,16 +1,17 @@
 """Transcoders without tuning.
 
-TopK with 2,048 latents and k 32 for each MLP of pythia-70m, on 512,000 tokens: one pass over the same
-95% of the documents, and FVU on the rest. Hookline has its default settings. sparsify trains on the
-fourth MLP with Adam and with its default Signum, each at three learning rates, in batches of 1,024
-centred rows of unit variance.
+TopK with 2,048 latents and k 32 for each MLP of pythia-70m, on 512,000 tokens: one pass over the
+same 95% of the documents, and FVU on the rest. Hookline has its default settings. sparsify trains
+on the fourth MLP with Adam and with its default Signum, each at three learning rates, in batches of
+1,024 centred rows of unit variance. Typical rows are those under five times the median norm.
 
-The sets have all six MLPs, with the same latents and k in each layer, and their FVU is the mean over
-the layers. A cross-layer set has 3.5 times the decoder weights. The replacement model has all six
-MLPs replaced at once.
+The sets have all six MLPs, with the same latents and k in each layer, and their FVU is the mean
+over the layers. A cross-layer set has 3.5 times the decoder weights. The replacement model has all
+six MLPs replaced at once.
 """
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,10 +19,15 @@ from torch import Tensor
 import hookline as hl
 from benchmarks import sae_peers
 from benchmarks.harness import Figure, activations
-from benchmarks.sae_tasks import PEER_BATCH, K
+from benchmarks.sae_tasks import PEER_BATCH, TYPICAL_NORMS, K
 
 MODEL, LATENTS, LAYER = "EleutherAI/pythia-70m", 2048, 3
 RATES = {"Adam": (2e-3, 6e-3, 1.5e-2), "Signum": (1e-3, 3e-3, 1e-2)}
+
+
+class Fvu(NamedTuple):
+    of_all: float
+    typical: float
 
 
 def _batches(store: hl.Store, sites: list[str], subset: object) -> Iterator[list[Tensor]]:
@@ -30,13 +36,18 @@ def _batches(store: hl.Store, sites: list[str], subset: object) -> Iterator[list
 
 
 @torch.no_grad()
-def _fvu(store: hl.Store, sites: list[str], predict: Callable[[Tensor], Tensor]) -> float:
+def _fvu(store: hl.Store, sites: list[str], predict: Callable[[Tensor], Tensor]) -> Fvu:
     pairs = [(predict(x), y) for x, y in _batches(store, sites, store.split()[1])]
     predicted, true = map(torch.cat, zip(*pairs, strict=True))
-    return float((predicted - true).square().sum() / (true - true.mean(0)).square().sum())
+    errors, norms = (predicted - true).square().sum(1), true.norm(dim=1)
+
+    def among(rows: Tensor) -> float:
+        return float(errors[rows].sum() / (true[rows] - true[rows].mean(0)).square().sum())
+
+    return Fvu(among(norms >= 0), among(norms < TYPICAL_NORMS * norms.median()))
 
 
-def sparsify_fvu(store: hl.Store, sites: list[str], skip: bool, mode: str, rate: float) -> float:
+def sparsify_fvu(store: hl.Store, sites: list[str], skip: bool, mode: str, rate: float) -> Fvu:
     torch.manual_seed(0)
     statistics = [store[site].statistics for site in sites]
     means = [torch.as_tensor(one.mean).float() for one in statistics]
@@ -66,8 +77,13 @@ def run() -> list[Figure]:
         shape = {"latents": LATENTS, "k": K, "skip": skip}
         layers = hl.train_transcoders(store, **shape)
         ours = _fvu(store, sites, lambda x, own=layers[LAYER]: own(x).decoded_activations)
-        figures += [Figure(name, fvu) for name, fvu in theirs.items()]
-        figures.append(Figure(f"{kind}: Hookline", ours, at_most=min(theirs.values())))
+        best = Fvu(*map(min, zip(*theirs.values(), strict=True)))
+        figures += [Figure(name, fvu.of_all) for name, fvu in theirs.items()]
+        figures += [
+            Figure(f"{kind}: Hookline", ours.of_all, at_most=best.of_all),
+            Figure(f"{kind}: sparsify's best, on typical rows", best.typical),
+            Figure(f"{kind}: Hookline, on typical rows", ours.typical, at_most=best.typical),
+        ]
 
         to_beat = None
         for name in ("per-layer", "cross-layer"):

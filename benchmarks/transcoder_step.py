@@ -1,9 +1,9 @@
 """A transcoder's step.
 
-TopK from the input of pythia-70m's fourth MLP to its output, both 512 wide, with 8,192 latents, k 32
-and batches of 4,096, timed in turns. Hookline's steps include reading their batch from the store, and
-sparsify is handed its own. The SAE has the same shape, on the MLP's output. A skip needs two
-products, one forward and one for its gradient, which are timed alone by `torch.mm`.
+TopK from the input of pythia-70m's fourth MLP to its output, both 512 wide, with 8,192 latents, k
+32 and batches of 4,096, timed in turns. Hookline's steps include reading their batch from the
+store, and sparsify is handed its own. The SAE has the same shape, on the MLP's output. A skip needs
+two products, one forward and one for its gradient, which are timed alone by `torch.mm`.
 """
 
 from functools import partial
