@@ -53,7 +53,7 @@ def attach(
         ] or [(block.provenance.model, block.provenance.site)]
         for origin, used in zip(trained, found.reads[layer:], strict=False):
             if used is not None:
-                check_origin(block, origin, (_name_of(model, origin[0]), used))
+                check_origin(block, origin, (name_of(model, origin[0]), used))
         if block.config.kind == "transcoder":
             check_origin(block, (None, block.writes[0]), (None, found.writes[layer]))
     return found
@@ -120,7 +120,7 @@ def _belonging_to(model: ModelLike, sources: Sequence[Source]) -> list[int]:
     revision = model.revision if isinstance(model, models.LoadedModel) else None
 
     def has_its_name(source: Source) -> bool:
-        name = _name_of(model, source.model)
+        name = name_of(model, source.model)
         return bool(source.model and name and is_same("model", source.model, name))
 
     for matches in (has_its_name, lambda source: revision and source.revision == revision):
@@ -129,7 +129,7 @@ def _belonging_to(model: ModelLike, sources: Sequence[Source]) -> list[int]:
     return list(groups.pop()) if len(groups) == 1 else []
 
 
-def _name_of(model: ModelLike, trained_on: str | None) -> str | None:
+def name_of(model: ModelLike, trained_on: str | None) -> str | None:
     """As a store records it. The store `trained_on` may have known the model only by its class."""
     module = unwrap(as_module(model))
     if trained_on == type(module).__name__:

@@ -32,14 +32,20 @@ def check_messages(prompt: Any) -> None:
         )
 
 
-def render(tokenizer: Any, messages: Messages, *, reply: bool = False) -> str:
+def render(
+    tokenizer: Any, messages: Messages, *, reply: bool = False, unfinished: bool = False
+) -> str:
     """With `reply`, the text ends with the generation prompt, after which the model would write.
 
+    With `unfinished`, it ends with the last message's own text, which the model would continue.
     The template writes any BOS itself, so the text must be tokenised without special tokens.
     """
     try:
         return tokenizer.apply_chat_template(
-            shaped(tokenizer, messages), tokenize=False, add_generation_prompt=reply
+            shaped(tokenizer, messages),
+            tokenize=False,
+            add_generation_prompt=reply,
+            continue_final_message=unfinished,
         )
     except _REFUSALS as error:
         raise InputError(

@@ -124,7 +124,10 @@ def generate(
     return model.tokenizer.decode(written[0], skip_special_tokens=True)[len(before) :]
 
 
-def _prompt_ids(model: Pretrained, prompt: str | chat.Messages, room: int) -> list[int]:
+def encode_prompt(
+    model: Pretrained, prompt: str | chat.Messages, *, unfinished: bool = False
+) -> list[int]:
+    """A conversation ends where the reply begins, or if it is `unfinished`, in its last turn."""
     tokenizer = model.need_tokenizer()
     if isinstance(prompt, str):
         # A prompt that a template rendered has its start token already.
@@ -133,9 +136,13 @@ def _prompt_ids(model: Pretrained, prompt: str | chat.Messages, room: int) -> li
     else:
         chat.check_messages(prompt)
         chat.check_template(tokenizer, model.name)
-        prompt, wraps = chat.render(tokenizer, prompt, reply=True), False
-    ids = tokenizer.encode(prompt, add_special_tokens=wraps, verbose=False)
-    ids = ids or [tokenizer.bos_token_id]
+        prompt = chat.render(tokenizer, prompt, reply=not unfinished, unfinished=unfinished)
+        wraps = False
+    return tokenizer.encode(prompt, add_special_tokens=wraps, verbose=False)
+
+
+def _prompt_ids(model: Pretrained, prompt: str | chat.Messages, room: int) -> list[int]:
+    ids = encode_prompt(model, prompt) or [model.tokenizer.bos_token_id]
     if ids == [None]:
         raise InputError(f"The prompt is empty, and {model.name} has no start token. Give one.")
     if (limit := max_context(model)) is not None and len(ids) + room > limit:
