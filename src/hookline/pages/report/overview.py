@@ -15,8 +15,8 @@ from hookline.coders import AnyCoder, Crosscoder, Transcoder, Transcoders
 from hookline.coders.fitting import Part, stores_of
 from hookline.coders.kinds import blocks_of
 from hookline.pages.axes import shorten
+from hookline.pages.page import note
 from hookline.pages.plots import histogram_plot, line_plot
-from hookline.pages.report.page import note
 
 _PLOT_SIZE = (340, 196)
 _BARS_PER_DECADE = 6

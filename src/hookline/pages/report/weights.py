@@ -13,7 +13,7 @@ from hookline.coders import AnyCoder, Coder, Crosscoder
 from hookline.coders.kinds import blocks_of
 from hookline.data import token_texts
 from hookline.models import cpu, language
-from hookline.pages.report.page import note
+from hookline.pages.page import note
 
 NEIGHBOURS = 6
 TOKENS = 8

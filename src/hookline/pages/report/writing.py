@@ -12,7 +12,7 @@ import torch
 from hookline import models
 from hookline._console import format_bytes
 from hookline._display import one_line
-from hookline._files import PathLike, as_path, temporary_name, write_atomically, writing
+from hookline._files import PathLike, as_path
 from hookline.analysis.diffing import Comparison, compare_models
 from hookline.analysis.evaluation import evaluate
 from hookline.analysis.examples import Stores, find_examples, stored_inputs
@@ -26,6 +26,7 @@ from hookline.coders.fitting import stores_of
 from hookline.coders.formats.sets import layer_folder
 from hookline.defaults import LOSS_TOKENS, REPORT_LATENTS, REPORT_SET_LATENTS
 from hookline.errors import HooklineError, HooklineWarning, InputError
+from hookline.pages.page import note
 from hookline.pages.report import contents, overview, page, weights
 from hookline.parallel import choose_device, training_device
 from hookline.store import Store, as_store
@@ -92,7 +93,7 @@ def write_report(
         ]
         latents = _choose(latents, Numbering(coder))
         _check_fits(coder, writes, comparison)
-        _claim(path)
+        page.REPORT.claim(path)
         loaded, tokenizers = zip(
             *(_load(*pair, tokenizer, device) for pair in zip(stores, given, strict=True)),
             strict=True,
@@ -120,9 +121,8 @@ def write_report(
     # Figures that were passed in gave their warning when they were measured.
     if evaluation and (warning := outlier_warning(evaluation)) and warning not in notes:
         notes.insert(0, warning)
-    content = page.render(summary, data, notes)
-    _claim(path)
-    write_atomically(path, content)
+    content = page.REPORT.render(summary, data, notes)
+    page.REPORT.write(path, content)
     return Report(path, len(latents), len(content), notes, first)
 
 
@@ -150,21 +150,6 @@ def _metrics_files(given: PathLike | None, sae: object, layers: int) -> dict[str
     return {None: folder / METRICS} if given or (folder / METRICS).exists() else {}
 
 
-def _claim(path: Path) -> None:
-    """Refuse now, before the long pass, a file that is not ours or that cannot be written."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a file, such as {path / 'report.html'}.")
-    with writing(path):
-        if path.exists() and not page.is_report(path):
-            raise InputError(
-                f"{path} exists and is not a Hookline report, so it was left as it is. "
-                "Choose another name."
-            )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary_name(path).touch()
-        temporary_name(path).unlink()
-
-
 @contextmanager
 def _noting() -> Iterator[list[str]]:
     """Collect the block's warnings for the page, and raise each of them once when it ends."""
@@ -181,7 +166,7 @@ def _choose(latents: Iterable[Latent] | None, numbering: Numbering) -> list[Late
     each = widest = max(numbering.sizes)
     if latents is None and sum(numbering.sizes) > most:
         each, where = most // len(numbering.sizes), " in each layer" * numbering.is_set
-        page.note(
+        note(
             f"A page holds {most:,} latents, so this one has the first {each:,} of {widest:,}"
             f"{where}. Choose others with --latents, as in --latents "
             f"{each}-{min(2 * each, widest) - 1}."
@@ -207,7 +192,7 @@ def _load(
         if model is None and origin.causal:
             model = model_of(store, None, device, tokenizer)
     except HooklineError as error:
-        page.note(f"The model's loss and the tokens that latents promote are missing. {error}")
+        note(f"The model's loss and the tokens that latents promote are missing. {error}")
     try:
         if model is not None:
             return model, model.need_tokenizer()
@@ -215,7 +200,7 @@ def _load(
             raise InputError("The store names no tokenizer. Pass one as tokenizer=.")
         return None, tokenizer or models.load_tokenizer(str(origin.model), origin.revision)
     except HooklineError as error:
-        page.note(f"Tokens are shown by their ids. {error}")
+        note(f"Tokens are shown by their ids. {error}")
         return model, None
 
 
@@ -233,5 +218,5 @@ def _evaluate(
             coder, store, site, writes=writes, loss_tokens=tokens, model=loaded, device=device
         )
     except InputError as error:
-        page.note(f"The evaluation figures are missing. {error}")
+        note(f"The evaluation figures are missing. {error}")
         return None

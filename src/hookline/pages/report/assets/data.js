@@ -1,29 +1,7 @@
 // The page's data. A latent is known by its index on the page, and an example by its place:
 // index * data.places + rank, with the top examples first and those across the range after them.
 
-const ARRAYS = { Int32: Int32Array, Float32: Float32Array, Float64: Float64Array };
-
-async function inflate({ type, deflated }) {
-  const binary = atob(deflated);
-  const bytes = new Uint8Array(binary.length);
-  for (let i = 0; i < bytes.length; i++) bytes[i] = binary.charCodeAt(i);
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
-  return new ARRAYS[type](await new Response(stream).arrayBuffer());
-}
-
-async function unpack(group) {
-  for (const [name, value] of Object.entries(group)) {
-    if (value?.constructor !== Object) continue;
-    group[name] = value.deflated ? await inflate(value) : await unpack(value);
-  }
-  return group;
-}
-
-const data = await unpack(JSON.parse(document.getElementById("data").textContent));
 const { text, images, labels, roles, sources, effects, compared } = data;
-
-const range = (start, stop) => Array.from({ length: Math.max(stop - start, 0) }, (_, i) => start + i);
-const part = (array, index, each) => array.subarray(index * each, (index + 1) * each);
 
 const everyIndex = range(0, data.latents.length);
 const indexOfLatent = new Map(everyIndex.map((index) => [data.latents[index], index]));
@@ -33,6 +11,7 @@ const layerOf = (latent) => data.starts.findLastIndex((start) => start <= latent
 const sizeOf = (layer) => data.starts[layer + 1] - data.starts[layer];
 const withinLayer = (latent) => latent - data.starts[layerOf(latent)];
 const nameOf = (latent) => (data.isSet ? `${layerOf(latent)}/${withinLayer(latent)}` : String(latent));
+const linkTo = (latent) => `#latent=${nameOf(latent)}`;
 
 // The number of the latent with this name, if the coder has one.
 function latentNamed(name) {

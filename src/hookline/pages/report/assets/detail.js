@@ -1,10 +1,5 @@
 // Everything about one latent.
 
-function section(name, title, hint, ...content) {
-  const heading = element("h3", {}, title, hint && element("small", {}, hint));
-  return element(`section.${name}`, {}, heading, ...content);
-}
-
 function histogram(index) {
   const all = histogramOf(index);
   const used = all.subarray(0, all.findLastIndex((count) => count > 0) + 1);
@@ -29,19 +24,8 @@ function histogram(index) {
 function effectList(index, side) {
   const tokens = effectsOf(index, side);
   const largest = Math.max(...[0, 1].map((one) => Math.abs(effectsOf(index, one)[0].logit)));
-  // A transcoder's or a crosscoder's directions can be far from unit length.
-  const digits = largest < 0.01 ? 4 : largest < 0.1 ? 3 : 2;
-  const items = tokens.map(({ text, logit }) =>
-    element(
-      "li",
-      { "--size": Math.abs(logit) / (largest || 1) },
-      chip(text),
-      element("span.number", {}, (logit < 0 ? "−" : "+") + Math.abs(logit).toFixed(digits)),
-    ),
-  );
   const [name, title] = side ? ["suppresses", "Suppresses"] : ["promotes", "Promotes"];
-  const hint = "The direction's direct effect on the next token's logits, without later layers";
-  return section(name, title, "", element("ol.effects", { title: hint }, items));
+  return section(name, title, "", logitList(tokens, largest));
 }
 
 // How strongly a crosscoder's or a cross-layer latent writes to each of its sites.
@@ -58,8 +42,6 @@ function writes(index) {
   );
   return section("writes", "Writes to", "norm", element("ol.effects", {}, items));
 }
-
-const fact = (value, meaning, title) => element("span", { title }, element("b", {}, value), ` ${meaning}`);
 
 function comparison(index) {
   const kind = compared.kindNames[compared.kinds[index]];

@@ -12,26 +12,6 @@ function origin(place) {
   return parts.filter(Boolean).join(" · ");
 }
 
-function passage(place, peak) {
-  const tokens = tokensAt(place).map(({ text, values, focus }) => {
-    const recorded = values.filter((value) => !Number.isNaN(value));
-    const title = recorded.map((value) => rounded(value, 4)).join(", ") || "not in the store";
-    const heat = Math.max(0, ...recorded) / peak;
-    const attributes = { title: values.length > 0 && title, "--heat": heat > 0 && heat };
-    const tag = focus ? "mark" : text.trim() ? "span" : "span.blank";
-    return element(tag, attributes, visible(text));
-  });
-  // The line is one run of text, so that right-to-left scripts keep their order and their joins.
-  return element("div.passage", {}, element("p", { dir: "auto" }, tokens));
-}
-
-// Slide each passage until its own token stands in line with the others.
-function alignPassages(container) {
-  const marks = [...container.querySelectorAll("mark")];
-  const offsets = marks.map((mark) => mark.offsetLeft);
-  marks.forEach((mark, i) => mark.parentNode.style.setProperty("--focus", `${offsets[i]}px`));
-}
-
 function picture(place) {
   const content = images.pictures[data.documents[place]];
   return content && element("img", { src: `data:image/jpeg;base64,${content}`, alt: fileAt(place) });
@@ -74,7 +54,7 @@ function line(place, peak) {
     "div.example",
     { "data-row": data.rows[place] },
     element("span.value", { title: origin(place), "--heat": value / peak }, activation(value)),
-    text ? passage(place, peak) : element("bdi.origin", {}, origin(place)),
+    text ? passage(tokensAt(place), peak) : element("bdi.origin", {}, origin(place)),
   );
   const tags = [labelAt(place), roleAt(place)].filter((tag) => tag !== undefined);
   if (text && tags.length) row.append(element("span.label", {}, tags.map((tag) => chip(tag))));
@@ -85,4 +65,13 @@ function line(place, peak) {
 function exampleList(places, peak) {
   if (images) return element("div.tiles", {}, places.map((place) => tile(place, peak)));
   return element("div.lines", {}, places.map((place) => line(place, peak)));
+}
+
+// A few tokens, labels or pictures that a latent fires on, short enough for a line in a list.
+function summary(index) {
+  if (!counts[index]) return element("span.summary.faint", {}, "never fires");
+  const patches = images ? topPlaces(index).slice(0, 4).map(closeUp).filter(Boolean) : [];
+  const signs = patches.length ? patches : firesOn(index).slice(0, 5).map(chip);
+  if (signs.length) return element("span.summary", {}, signs);
+  return element("span.summary.faint", {}, `${whole(counts[index])} rows`);
 }

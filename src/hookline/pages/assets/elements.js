@@ -20,7 +20,6 @@ const whole = (count) => count.toLocaleString("en");
 const rounded = (value, digits = 3) => String(Number(value.toPrecision(digits)));
 const activation = (value) => (value >= 100 && value < 1e6 ? value.toFixed(0) : value.toPrecision(3));
 const percent = (share) => `${rounded(100 * share, 2)}%`;
-const linkTo = (latent) => `#latent=${nameOf(latent)}`;
 
 function ratio(value) {
   if (!Number.isFinite(value)) return "–";
@@ -40,11 +39,25 @@ function chip(string) {
   return element("bdi.chip", { title: JSON.stringify(string) }, shown);
 }
 
-// A few tokens, labels or pictures that a latent fires on, short enough for a line in a list.
-function summary(index) {
-  if (!counts[index]) return element("span.summary.faint", {}, "never fires");
-  const patches = images ? topPlaces(index).slice(0, 4).map(closeUp).filter(Boolean) : [];
-  const signs = patches.length ? patches : firesOn(index).slice(0, 5).map(chip);
-  if (signs.length) return element("span.summary", {}, signs);
-  return element("span.summary.faint", {}, `${whole(counts[index])} rows`);
+function section(name, title, hint, ...content) {
+  const heading = element("h3", {}, title, hint && element("small", {}, hint));
+  return element(`section.${name}`, {}, heading, ...content);
+}
+
+const fact = (value, meaning, title) => element("span", { title }, element("b", {}, value), ` ${meaning}`);
+
+// Tokens, as [{ text, logit }], each with a bar that is full at `largest`.
+function logitList(tokens, largest) {
+  // A transcoder's or a crosscoder's directions can be far from unit length.
+  const digits = largest < 0.01 ? 4 : largest < 0.1 ? 3 : 2;
+  const items = tokens.map(({ text, logit }) =>
+    element(
+      "li",
+      { "--size": Math.abs(logit) / (largest || 1) },
+      chip(text),
+      element("span.number", {}, (logit < 0 ? "−" : "+") + Math.abs(logit).toFixed(digits)),
+    ),
+  );
+  const hint = "The direction's direct effect on the next token's logits, without later layers";
+  return element("ol.effects", { title: hint }, items);
 }
