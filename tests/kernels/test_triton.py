@@ -196,6 +196,20 @@ def test_triton_trains_the_same_sae_as_the_other_back_ends(on, architecture, pre
         planted.assert_same(found, hl.train_sae(x, kernels=other, **options), 1e-4)
 
 
+@pytest.mark.parametrize(
+    "on", [pytest.param("cpu", marks=interpreted), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_triton_trains_the_same_cross_layer_transcoder(on):
+    rows = dict(zip("abcd", planted.rows(200).split([9, 5, 11, 7], 1), strict=True))
+    tuning = hl.Tuning(epsilon=1e-3, start="random", start_choices=1, sample_rows=24)
+    options = {"latents": 4, "k": 2, "rows": 16, "batch_size": 8, "tuning": tuning, "device": on}
+    options |= {"pairs": [("a", "b"), ("c", "d")], "cross_layer": True, "skip": True}
+    found, expected = (
+        hl.train_transcoders(rows, kernels=k, **options) for k in ("triton", "torch")
+    )
+    planted.assert_same(found, expected, 1e-4)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("width", "latents", "slots"), [(768, 24_576, 32), (1000, 70_001, 104)])
 def test_full_batches_agree_and_always_give_the_same_bits(width, latents, slots):
