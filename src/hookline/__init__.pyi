@@ -3,6 +3,7 @@ from .analysis import Evaluation as Evaluation
 from .analysis import compare_models as compare_models
 from .analysis import evaluate as evaluate
 from .analysis import steer as steer
+from .analysis import top_examples as top_examples
 from .coders import Crosscoder as Crosscoder
 from .coders import CrosscoderConfig as CrosscoderConfig
 from .coders import SparseAutoencoder as SparseAutoencoder

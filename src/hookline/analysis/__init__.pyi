@@ -3,3 +3,4 @@ from .diffing import compare_models as compare_models
 from .evaluation import evaluate as evaluate
 from .figures import Evaluation as Evaluation
 from .steering import steer as steer
+from .strongest import top_examples as top_examples

@@ -59,11 +59,13 @@ def find_examples(
     latents: Iterable[Latent] | None = None,
     top: int = 10,
     spread: int = 6,
+    every_layer: bool = True,
     device: str | torch.device | None = None,
 ) -> Examples:
     """Search every row of the store for `latents` (by default all).
 
     Memory grows with the number of latents, not of rows. The store's checksums are left unread.
+    Without `every_layer`, a set's layers that have none of `latents` get a density of NaN.
     """
     coder = as_coder(sae)
     numbering, (store, reads) = Numbering(coder), stored_inputs(coder, store, site)
@@ -71,13 +73,17 @@ def find_examples(
     if top < 1 or not 1 <= spread <= BINS:
         raise InputError(f"top must be at least 1 and spread 1 to {BINS}, not {top} and {spread}.")
     blocks, found = blocks_of(coder), []
+    density = np.full(numbering.starts[-1], np.nan)
+    layers = {n: own for n, own in enumerate(numbering.by_layer(chosen)) if every_layer or len(own)}
     # Each layer of a set reads a column of its own, so a pass for each reads nothing twice.
-    with progress("Finding examples", len(blocks) * len(store)) as advance:
-        for layer, own in enumerate(numbering.by_layer(chosen)):
+    with progress("Finding examples", len(layers) * len(store)) as advance:
+        for layer, own in layers.items():
             block = placed(blocks[layer], training_device(device), torch.float32)
             inputs = Fitted(reads[layer : layer + len(block.config.input_widths)], []).inputs
-            found.append(_search(block, inputs, own, top, spread, "token" in store, advance))
-    return Examples(store, reads[0].site, numbering, chosen, *_joined(found))
+            shares, one = _search(block, inputs, own, top, spread, "token" in store, advance)
+            density[numbering.starts[layer] : numbering.starts[layer + 1]] = shares
+            found.append(one)
+    return Examples(store, reads[0].site, numbering, chosen, density, *_joined(found))
 
 
 def stored_inputs(coder: AnyCoder, store: Stores, site: str | None) -> tuple[Store, list[Part]]:
@@ -96,7 +102,6 @@ def stored_inputs(coder: AnyCoder, store: Stores, site: str | None) -> tuple[Sto
 
 
 class _Found(NamedTuple):
-    density: ndarray
     histogram: ndarray
     bin_width: ndarray
     top: Picks
@@ -111,7 +116,7 @@ def _search(
     spread: int,
     is_text: bool,
     advance: Callable[[int], object],
-) -> _Found:
+) -> tuple[ndarray, _Found]:
     total, count = block.encoder.weight.shape[:-1].numel(), len(inputs)
     before, after = (BEFORE, AFTER) if is_text else (0, 0)
     # A batch takes room for each chosen latent. Without TopK, its code may have a slot for any.
@@ -127,7 +132,7 @@ def _search(
         advance(stop - start)
     bins = search.bins
     widths = np.ldexp(1.0, bins.exponents)
-    return _Found(search.fired / count, bins.counts, widths, search.top, bins.sample(spread))
+    return search.fired / count, _Found(bins.counts, widths, search.top, bins.sample(spread))
 
 
 def _joined(layers: Sequence[Any]) -> Any:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from numpy import ndarray
 
+from hookline._arguments import as_list
 from hookline.analysis.attaching import latent_number
 from hookline.coders import AnyCoder, Transcoders
 from hookline.coders.kinds import blocks_of
@@ -33,18 +35,30 @@ class Numbering:
         layer = int(self.layers_of(number))
         return (layer, int(number - self.starts[layer])) if self.is_set else int(number)
 
+    def label(self, number: int) -> str | None:
+        return self._coder.labels.get(self.name(number))  # type: ignore[arg-type]
+
     def by_layer(self, numbers: ndarray) -> list[ndarray]:
         """For each layer, those of `numbers` that are its own, counted from its first latent."""
         return [numbers[(a <= numbers) & (numbers < b)] - a for a, b in pairwise(self.starts)]
 
+    def as_list(self, given: Any) -> list[Any]:
+        """One latent, or several. In a set, a tuple of two numbers is one."""
+        if getattr(given, "ndim", None) == 0 or (self.is_set and is_pair(given)):
+            return [given]
+        return as_list(given)
+
     def choose(self, latents: Iterable[Latent]) -> ndarray:
         """The numbers of `latents`, sorted, once each. A bare number is chosen in every layer."""
+        return np.unique(np.array(self.in_order(latents), np.int64))
+
+    def in_order(self, latents: Iterable[Latent]) -> list[int]:
         if not isinstance(latents, Iterable):
             raise InputError(f"latents is {latents!r}. Give a list or a range of latents' numbers.")
         if not (chosen := [number for latent in latents for number in self._numbers(latent)]):
             last = max(self.sizes) - 1
             raise InputError(f"No latents were chosen. Choose some from 0 to {last}.")
-        return np.unique(np.array(chosen, np.int64))
+        return chosen
 
     def _numbers(self, latent: Any) -> Iterator[int]:
         if isinstance(latent, tuple | list) and not self.is_set:
@@ -61,6 +75,14 @@ class Numbering:
         for start, size in zip(self.starts, self.sizes, strict=False):
             if latent < size:
                 yield int(start + latent)
+
+
+def is_number(given: Any) -> bool:
+    return isinstance(given, Real) or getattr(given, "ndim", None) == 0
+
+
+def is_pair(given: Any) -> bool:
+    return isinstance(given, tuple) and len(given) == 2 and all(map(is_number, given))
 
 
 def as_text(latent: Latent) -> str:

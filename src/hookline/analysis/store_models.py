@@ -93,3 +93,13 @@ def model_of(
         f"The store was collected from a {origin.model} that differs from its files, such as "
         "one that was trained or adapted in memory. Pass it as model=."
     )
+
+
+def tokenizer_of(store: Store, given: Any = None) -> Any:
+    """`given`, or the tokenizer that the store names."""
+    origin = store.provenance
+    if given is not None:
+        return given
+    if origin.kind != "text" or origin.revision is None:
+        raise InputError("The store names no tokenizer. Pass one as tokenizer=.")
+    return models.load_tokenizer(str(origin.model), origin.revision)

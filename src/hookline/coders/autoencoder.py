@@ -69,11 +69,13 @@ class SparseAutoencoder(Coder):
             )
         weights = {name: tensor[number].clone() for name, tensor in coder.state_dict().items()}
         config = coder.config.model_copy(update={"n_components": None})
-        return cls.from_weights(config, weights, coder.provenance)
+        size = config.n_learned_features
+        labels = {at % size: text for at, text in coder.labels.items() if at // size == number}
+        return cls.from_weights(config, weights, coder.provenance, labels)
 
     @classmethod
     def _of(cls, coder: Coder) -> Self:
-        return cls.from_weights(coder.config, coder.state_dict(), coder.provenance)
+        return cls.from_weights(coder.config, coder.state_dict(), coder.provenance, coder.labels)
 
 
 def _one_of(**given: Any) -> Any:

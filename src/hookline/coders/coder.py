@@ -13,6 +13,7 @@ from hookline._display import one_line
 from hookline._tensors import as_tensor
 from hookline.coders.architectures import Architecture, architecture_named
 from hookline.coders.config import CoderConfig, Provenance, TranscoderConfig, spans
+from hookline.coders.labels import Labels, replace
 from hookline.coders.normalising import normalised, row_units
 from hookline.errors import InputError
 from hookline.kernels import Code, Kernels
@@ -90,6 +91,7 @@ class Coder(nn.Module):
         self.provenance = Provenance()
         components = () if config.n_components is None else (config.n_components,)
         row, latents = (*components, config.output_width), config.n_learned_features
+        self._labels = Labels(latents * (config.n_components or 1))
 
         centre = torch.zeros(row)
         if geometric_median_dataset is not None:
@@ -121,13 +123,24 @@ class Coder(nn.Module):
         config: CoderConfig,
         weights: Mapping[str, Tensor],
         provenance: Provenance | None = None,
+        labels: Mapping[int, str] | None = None,
     ) -> Self:
         """A coder in eval mode that adopts `weights`, a state dict, without a copy."""
         with torch.device("meta"):
             coder = cls(config)
         coder.load_state_dict({name: w.contiguous() for name, w in weights.items()}, assign=True)
         coder.provenance = provenance or Provenance()
+        coder.labels = labels or {}
         return coder.eval()
+
+    @property
+    def labels(self) -> Labels:
+        """Text for any of the latents, by number. Components' latents follow one another."""
+        return self._labels
+
+    @labels.setter
+    def labels(self, given: Mapping[int, str]) -> None:
+        replace(self._labels, given, Labels(self._labels.total))
 
     @property
     def _architecture(self) -> Architecture:

@@ -15,6 +15,7 @@ from hookline.coders.kinds import Transcoders
 from hookline.errors import InputError
 from hookline.store import Column, Store, as_store
 from hookline.store.aligned import SideBySide, check_aligned
+from hookline.store.reader import verify_before_use
 
 
 class Part(NamedTuple):
@@ -150,6 +151,12 @@ def parts_in(sources: Sequence[Any]) -> list[Part]:
 def stores_of(parts: Sequence[Part]) -> list[Store]:
     """Each once, in order."""
     return list({id(part.store): part.store for part in parts if part.store is not None}.values())
+
+
+def verify_parts(parts: Sequence[Part]) -> None:
+    """Check the files of the parts that are in stores."""
+    for store in stores_of(parts):
+        verify_before_use(store, [part.site for part in parts if part.store is store])
 
 
 def _is_pair(source: Any) -> bool:

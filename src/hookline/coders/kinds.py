@@ -1,6 +1,6 @@
 """The coders that are not SAEs, and `load_coder`, which opens any kind."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from hookline.coders import formats
 from hookline.coders.autoencoder import SparseAutoencoder
 from hookline.coders.coder import Coder, ForwardPassResult
 from hookline.coders.config import CrosscoderConfig, TranscoderConfig, spans
+from hookline.coders.labels import Labels, SetLabels, replace
 from hookline.errors import InputError
 
 
@@ -118,6 +119,15 @@ class Transcoders(nn.Module):
         return any(layer.config.cross_layer for layer in self)
 
     @property
+    def labels(self) -> SetLabels:
+        """Text for any of the latents, by (layer, latent). Each layer holds its own entries."""
+        return SetLabels([layer.labels for layer in self])
+
+    @labels.setter
+    def labels(self, given: Mapping[tuple[int, int], str]) -> None:
+        replace(self.labels, given, SetLabels([Labels(layer.labels.total) for layer in self]))
+
+    @property
     def sites(self) -> list[str]:
         """What to collect for this set: each layer's input and output, where they are known."""
         return [site for layer in self for site in (*layer.reads, layer.writes[0]) if site]
@@ -170,7 +180,7 @@ def of_its_kind(found: Coder | Sequence[Coder]) -> Any:
     )
     if isinstance(found, kind):
         return found
-    return kind.from_weights(found.config, found.state_dict(), found.provenance)
+    return kind.from_weights(found.config, found.state_dict(), found.provenance, found.labels)
 
 
 def load_coder(source: PathLike, *, normalise: str | None = None) -> AnyCoder:

@@ -54,7 +54,7 @@ def _with_threshold(coder: Coder, data: Any, most: int) -> Any:
     weights = {name: tensor.clone() for name, tensor in coder.state_dict().items()}
     weights["threshold"] = torch.zeros_like(weights["encoder.bias"])
     config = config.model_copy(update={"architecture": "jumprelu", "prefixes": ()})
-    copy = type(coder).from_weights(config, weights, origin)
+    copy = type(coder).from_weights(config, weights, origin, coder.labels)
 
     per_row, k = inputs.shape[1:-1].numel(), config.k or 0
     size = max(1, _NUMBERS_AT_ONCE // (per_row * config.n_learned_features))
