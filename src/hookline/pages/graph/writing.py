@@ -42,6 +42,7 @@ def graph_page(
     latents = sorted({(node.layer, node.number) for node in nodes if node.kind == "feature"})
     count = len(graph.places("feature"))
     data = {
+        "prompt": graph.prompt,
         "tokens": graph.tokens,
         "layers": graph.n_layers,
         "nodes": [{"id": node.id, **_finite(node._asdict())} for node in nodes],
@@ -50,6 +51,7 @@ def graph_page(
         "inputSizes": graph.weights.abs().sum(1)[pruning.targets].double().numpy(),
         "weights": graph.weights[pruning.targets][:, pruning.places].double().numpy(),
         "thresholds": pruning.thresholds,
+        "edgeThreshold": edge_threshold,
         "firstStop": pruning.first,
         "nodeStops": pruning.node_stops,
         "edgeStops": pruning.edge_stops,
@@ -63,7 +65,7 @@ def graph_page(
         f"{graph.n_layers} layers of {'cross-layer ' * graph.cross_layer}transcoders",
         f"{count:,} of {graph.n_active:,} active features traced",
     ]
-    fields = {"prompt": graph.prompt, "answer": nodes[0].label, "facts": list(filter(None, facts))}
+    fields = {"prompt": graph.prompt, "facts": list(filter(None, facts))}
     return GRAPH.render(fields, data, _notes(graph, len(nodes)))
 
 
