@@ -1,5 +1,17 @@
 // Text in which each token is coloured by a latent's activation.
 
+// Where a character spans several tokens only the last has text, so the others join that one.
+function wholeCharacters(tokens) {
+  const pieces = [{ text: "", values: [], focus: false }];
+  for (const { text, value, focus } of tokens) {
+    const last = pieces.at(-1);
+    if (value !== undefined) last.values.push(value);
+    last.focus ||= focus;
+    if ((last.text = text)) pieces.push({ text: "", values: [], focus: false });
+  }
+  return pieces.slice(0, -1);
+}
+
 // `pieces` is [{ text, values, focus }]: whole characters, with the value of each token in them.
 function passage(pieces, peak) {
   const tokens = pieces.map(({ text, values, focus }) => {

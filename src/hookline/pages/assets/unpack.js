@@ -22,3 +22,9 @@ const data = await unpack(JSON.parse(document.getElementById("data").textContent
 
 const range = (start, stop) => Array.from({ length: Math.max(stop - start, 0) }, (_, i) => start + i);
 const part = (array, index, each) => array.subarray(index * each, (index + 1) * each);
+
+// A latent's [{ text, logit }] from `promoted`. Side 0 is the promoted tokens, and 1 the suppressed.
+function packedEffects({ each, pieces, tokens, logits }, index, side) {
+  const start = (2 * index + side) * each;
+  return range(start, start + each).map((spot) => ({ text: pieces[tokens[spot]], logit: logits[spot] }));
+}

@@ -6,8 +6,11 @@ import numpy as np
 
 from hookline import models
 from hookline._files import PathLike
+from hookline.analysis.numbering import Numbering
 from hookline.analysis.strongest import Example, top_examples
 from hookline.coders import Transcoders
+from hookline.pages.promoted import promoted
+from hookline.parallel import training_device
 from hookline.store import Store
 
 EXAMPLES = 8
@@ -20,6 +23,9 @@ def describe(
     store: Store | PathLike | None,
 ) -> dict[str, Any]:
     effects = examples = None
+    if latents and coders is not None and model is not None:
+        numbers = Numbering(coders).choose(latents)
+        effects = promoted(coders, numbers, [model], training_device(model.device))
     if latents and coders is not None and store is not None:
         found = top_examples(coders, store, latents, EXAMPLES, tokenizer=model and model.tokenizer)
         examples = _packed([found[latent] for latent in latents])

@@ -35,7 +35,7 @@ function examplesOf(node) {
     const spots = range(examples.starts[one], examples.starts[one + 1]);
     const tokens = spots.map((spot, place) => ({
       text: examples.pieces[examples.tape[spot]],
-      value: examples.values[spot],
+      value: examples.focus[one] < 0 ? undefined : examples.values[spot],
       focus: place === examples.focus[one],
     }));
     return { row: examples.rows[one], peak: examples.peaks[one], tokens: wholeCharacters(tokens) };

@@ -11,6 +11,8 @@ const layerOf = (latent) => data.starts.findLastIndex((start) => start <= latent
 const sizeOf = (layer) => data.starts[layer + 1] - data.starts[layer];
 const withinLayer = (latent) => latent - data.starts[layerOf(latent)];
 const nameOf = (latent) => (data.isSet ? `${layerOf(latent)}/${withinLayer(latent)}` : String(latent));
+// What the user calls a latent. `labels` are the store's, of rows.
+const labelOf = (latent) => data.latentLabels[latent];
 const linkTo = (latent) => `#latent=${nameOf(latent)}`;
 
 // The number of the latent with this name, if the coder has one.
@@ -54,21 +56,14 @@ function focusText(place) {
   return pieceAt(spot);
 }
 
-// A passage as whole characters: [{ text, values, focus }], with the value of each token in them.
 function tokensAt(place) {
   const heats = text.windows && part(text.windows, place, text.windows.length / data.rows.length);
-  const tokens = [];
-  let token = { text: "", values: [], focus: false };
-  for (const spot of range(text.start[place], text.stop[place])) {
-    if (heats) {
-      token.values.push(heats[spot - text.focus[place] + text.before]);
-      token.focus ||= spot === text.focus[place];
-    }
-    if (!(token.text = pieceAt(spot))) continue;
-    tokens.push(token);
-    token = { text: "", values: [], focus: false };
-  }
-  return tokens;
+  const tokens = range(text.start[place], text.stop[place]).map((spot) => ({
+    text: pieceAt(spot),
+    value: heats?.[spot - text.focus[place] + text.before],
+    focus: Boolean(heats) && spot === text.focus[place],
+  }));
+  return wholeCharacters(tokens);
 }
 
 // The tokens, or else the labels, of a latent's top examples: each once, the commonest first.
@@ -82,14 +77,7 @@ function firesOn(index) {
   return [...times.keys()].sort((a, b) => times.get(b) - times.get(a));
 }
 
-// Side 0 is the promoted tokens, and side 1 the suppressed ones.
-function effectsOf(index, side) {
-  const start = (2 * index + side) * effects.each;
-  return range(start, start + effects.each).map((spot) => ({
-    text: effects.pieces[effects.tokens[spot]],
-    logit: effects.logits[spot],
-  }));
-}
+const effectsOf = (index, side) => packedEffects(effects, index, side);
 
 function once(make) {
   let value;
@@ -120,6 +108,7 @@ const SCOPES = Object.entries({
     const [wanted, latent] = [query.replace(/^#/, ""), data.latents[index]];
     return /^\d/.test(wanted) && [nameOf(latent), String(withinLayer(latent))].includes(wanted);
   },
+  Label: Object.keys(data.latentLabels).length && searchIn((index) => [labelOf(data.latents[index]) ?? ""]),
   "Fires on": searchIn(firesOn),
   Promotes: effects && searchIn((index) => effectsOf(index, 0).map((token) => token.text)),
   "In text": text && searchIn((index) => placesOf(index).map(passageText)),
