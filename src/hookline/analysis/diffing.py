@@ -16,18 +16,16 @@ from hookline._arguments import optional_whole_number, whole_number
 from hookline._console import progress
 from hookline._display import html_table, one_line
 from hookline._files import PathLike
-from hookline.analysis.evaluation import held_out_rows
 from hookline.coders import Crosscoder
 from hookline.coders.applying import as_coder, placed
-from hookline.coders.fitting import Fitted, fit
+from hookline.coders.fitting import Fitted, fit, verify_parts
+from hookline.coders.held_out import choose_rows
 from hookline.defaults import EVALUATION_ROWS
 from hookline.errors import HooklineWarning, InputError
 from hookline.kernels import Code, Kernels, kernels_for
 from hookline.parallel import explain_out_of_memory, training_device
 from hookline.store import Rows
 from hookline.store.column import Indices
-from hookline.store.reader import verify_before_use
-from hookline.store.rows import as_rows
 
 KINDS = {
     "first": "belong to the first site alone",
@@ -103,17 +101,8 @@ def compare_models(
     device = training_device(coder.tied_bias.device if device is None else device)
     coder = placed(coder, device, torch.float32)
     fitted = fit(coder, stores)
-    for part in fitted.reads:
-        if part.store is not None:
-            verify_before_use(part.store, [part.site])
-    store = fitted.store if subset is None else None
-    held_out = None if store is None else held_out_rows([coder], store)
-    total = len(fitted.inputs)
-    chosen = held_out or as_rows(range(total) if subset is None else subset, total)
-    if not chosen:
-        raise InputError("There are no rows to compare on. Choose a subset that has some.")
-    count = min(rows, len(chosen))
-    indices = chosen.take(np.arange(count) * len(chosen) // count)
+    verify_parts(fitted.reads)
+    _, indices, held_out = choose_rows([coder], fitted, rows, "compare", subset)
 
     with explain_out_of_memory("comparing the models", "Lower batch_size."):
         found = _measure(coder, _batches(coder, fitted, indices, batch_size), relative > 0.5)
@@ -129,7 +118,7 @@ def compare_models(
         "shared": (relative >= _SHARED_FROM) & (relative <= _SHARED_TO),
     }
     kinds = np.select([test.numpy() for test in tests.values()], list(tests), "unclear").tolist()
-    return Comparison(relative, ratios[0], ratios[1], found.density, kinds, count, bool(held_out))
+    return Comparison(relative, ratios[0], ratios[1], found.density, kinds, len(indices), held_out)
 
 
 def _batches(

@@ -17,9 +17,10 @@ from hookline.analysis.figures import SET, Evaluation, outlier_warning
 from hookline.analysis.losses import Replacement, spliced_losses
 from hookline.analysis.reconstruction import measure_reconstruction
 from hookline.analysis.store_models import checked_model, given_models, has_losses, model_of
-from hookline.coders import AnyCoder, Coder, Crosscoder, Transcoders
+from hookline.coders import AnyCoder, Crosscoder, Transcoders
 from hookline.coders.applying import as_coder, check_whole, placed
 from hookline.coders.fitting import Fitted, Part, fit, fit_set, stores_of
+from hookline.coders.held_out import choose_rows
 from hookline.coders.kinds import blocks_of
 from hookline.defaults import EVALUATION_ROWS, LOSS_TOKENS
 from hookline.errors import HooklineWarning, InputError
@@ -27,7 +28,6 @@ from hookline.parallel import explain_out_of_memory, training_device
 from hookline.store import Rows, Store
 from hookline.store.column import Indices
 from hookline.store.reader import verify_before_use
-from hookline.store.rows import as_rows
 
 _Data = Store | PathLike | torch.Tensor | np.ndarray | Mapping[str, Any]
 
@@ -75,17 +75,11 @@ def evaluate(
         sites = [part.site for part in fitted.reads + fitted.writes if part.store is one]
         given[number] = checked_model(given[number], tokenizer, *sites)
         verify_before_use(one, sites)
-    held_out = held_out_rows(blocks_of(coder), stores[0]) if stores and subset is None else None
-    total = len(fitted.inputs)
-    chosen = held_out or as_rows(range(total) if subset is None else subset, total)
-    if not chosen:
-        raise InputError("There are no rows to evaluate on. Choose a subset that has some.")
-    count = min(rows, len(chosen))
-    indices = chosen.take(np.arange(count) * len(chosen) // count)
+    chosen, indices, held_out = choose_rows(blocks_of(coder), fitted, rows, "evaluate", subset)
     with explain_out_of_memory("evaluating", "Lower batch_size (--batch-size)."):
         measured = measure_reconstruction(blocks_of(coder), fitted, indices, batch_size)
 
-    new = partial(Evaluation, rows=count, held_out=bool(held_out), kind=first.config.kind)
+    new = partial(Evaluation, rows=len(indices), held_out=held_out, kind=first.config.kind)
     result, names = new(**measured.whole._asdict()), _part_names(fitted.writes)
     if isinstance(coder, Transcoders | Crosscoder):
         parts = {n: new(**one._asdict()) for n, one in zip(names, measured.sites, strict=True)}
@@ -143,23 +137,3 @@ def _loss_or_warning() -> Iterator[None]:
             yield
     except InputError as error:
         warnings.warn(f"The model's loss was not measured. {error}", HooklineWarning, stacklevel=4)
-
-
-def held_out_rows(blocks: Sequence[Coder], store: Store) -> Rows | None:
-    origins = [one.provenance for one in blocks if one.provenance.trained_on(store.fingerprint)]
-    splits = {(origin.holdout, origin.seed or 0) for origin in origins}
-    if not splits:
-        return None
-    holdout, seed = splits.pop()
-    if holdout and not splits:
-        return store.split(holdout, seed)[1]
-    warnings.warn(
-        "These transcoders held out different rows of the store, so these figures flatter them. "
-        "Train all with one holdout and seed, or evaluate on another store."
-        if splits
-        else f"This {blocks[0].config.kind} was trained on every row of the store, so these "
-        "figures flatter it. Train with a holdout above 0, or evaluate on another store.",
-        HooklineWarning,
-        stacklevel=3,
-    )
-    return None

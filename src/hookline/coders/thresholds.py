@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from hookline._arguments import whole_number
@@ -10,9 +9,9 @@ from hookline._files import PathLike
 from hookline.coders.applying import as_coder
 from hookline.coders.coder import Coder
 from hookline.coders.fitting import fit
+from hookline.coders.held_out import choose_rows
 from hookline.coders.kinds import AnyCoder, Transcoders, blocks_of
 from hookline.errors import InputError
-from hookline.store.rows import as_rows
 
 _NUMBERS_AT_ONCE = 1 << 23
 
@@ -42,13 +41,8 @@ def to_jumprelu(coder: AnyCoder | PathLike, store: Any, *, rows: int = 32_768) -
 def _with_threshold(coder: Coder, data: Any, most: int) -> Any:
     config, origin = coder.config, coder.provenance
     fitted = fit(coder, data, positions=True, inputs_only=True)
-    inputs, store = fitted.inputs, fitted.store
-    chosen = as_rows(range(len(inputs)), len(inputs))
-    if store is not None and origin.holdout and origin.trained_on(store.fingerprint):
-        chosen = store.split(origin.holdout, origin.seed or 0)[1] or chosen
-    if not (count := min(most, len(chosen))):
-        raise InputError("There are no rows to set thresholds on. Give some.")
-    indices = chosen.take(np.arange(count) * len(chosen) // count)
+    indices = choose_rows([coder], fitted, most, "set thresholds", warn=False).sample
+    inputs, count = fitted.inputs, len(indices)
 
     # At a threshold of 0 the copy gives every positive pre-activation.
     weights = {name: tensor.clone() for name, tensor in coder.state_dict().items()}
