@@ -19,7 +19,7 @@ from hookline._files import PathLike, as_path, claim_folder
 from hookline._replacing import check_replaceable, discard
 from hookline._sealed import file_checksum, read_sealed, write_sealed
 from hookline.analysis.evaluation import Evaluation, evaluate, outlier_warning
-from hookline.analysis.highlights import Highlight
+from hookline.analysis.highlights import Highlight, Unlabelled, with_labels
 from hookline.coders import AnyCoder, SparseAutoencoderConfig
 from hookline.coders.architectures import architecture_named
 from hookline.collection import collect_from
@@ -71,7 +71,7 @@ class _Findings(pydantic.BaseModel, frozen=True):
     weights: int
     page_checksum: str
     evaluation: Evaluation
-    highlights: list[Highlight]
+    highlights: list[Unlabelled]
 
 
 def run(
@@ -194,7 +194,8 @@ def run(
     findings = comm.on_first_rank(
         lambda: _analyse(root / _FINDINGS, loaded, coder, folder, store, page)
     )
-    return RunResult(store, folder, page, findings.evaluation, findings.highlights)
+    highlights = with_labels(findings.highlights, coder.labels)
+    return RunResult(store, folder, page, findings.evaluation, highlights)
 
 
 def _run_files(root: Path) -> list[Path]:
@@ -244,7 +245,9 @@ def _analyse(
     store: Path,
     page: Path,
 ) -> _Findings:
-    weights = digest(coder.state_dict())
+    # The page shows the labels too.
+    labels = {"labels": repr(coder.labels)} if coder.labels else {}
+    weights = digest(coder.state_dict() | labels)
     # The record only saves time: where it is missing or damaged, the work is done again.
     with suppress(DamagedFileError, OSError):
         findings = read_sealed(record, _Findings, version=1, remedy="")
@@ -261,7 +264,7 @@ def _analyse(
         weights=weights,
         page_checksum=file_checksum(page),
         evaluation=evaluation,
-        highlights=report.highlights,
+        highlights=list(report.highlights),
     )
     write_sealed(record, findings)
     return findings

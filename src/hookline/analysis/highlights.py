@@ -1,9 +1,11 @@
 """Choosing the few latents that are worth a first look."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hookline._display import one_line
 from hookline.analysis.examples import Examples
 from hookline.analysis.numbering import Latent
 from hookline.analysis.passages import read_passages
@@ -12,12 +14,31 @@ from hookline.store.reader import has_text
 _CANDIDATES = 200
 
 
-class Highlight(NamedTuple):
+class Unlabelled(NamedTuple):
     latent: Latent
     """Its number; in a set, (layer, number)."""
     density: float
     contexts: list[tuple[str, str, str]]
     """The text before a top token, the token, and the text after it."""
+
+
+class Highlight(Unlabelled):
+    """It unpacks into three values. The label is beside those."""
+
+    label: str | None = None
+
+    def _asdict(self) -> dict[str, Any]:  # type: ignore[misc]
+        return super()._asdict() | ({"label": self.label} if self.label else {})
+
+    def __repr__(self) -> str:
+        return one_line("Highlight", **self._asdict())
+
+
+def with_labels(found: Iterable[Unlabelled], labels: Mapping[Any, str]) -> list[Highlight]:
+    result = [Highlight(*one) for one in found]
+    for one in result:
+        one.label = labels.get(one.latent)
+    return result
 
 
 def highlights(
@@ -44,9 +65,10 @@ def highlights(
     for number in np.unique(which):
         contexts = [passages.around(index) for index in np.flatnonzero(which == number).tolist()]
         name = examples.numbering.name(examples.latents[ranked[number]])
-        found.append(Highlight(name, float(density[ranked[number]]), contexts))
+        found.append(Unlabelled(name, float(density[ranked[number]]), contexts))
     found.sort(key=lambda highlight: -min(len(_words(highlight.contexts)), each))
-    return [one._replace(contexts=_varied(one.contexts)[:each]) for one in found[:count]]
+    best = (one._replace(contexts=_varied(one.contexts)[:each]) for one in found[:count])
+    return with_labels(best, examples.numbering.labels)
 
 
 def _words(contexts: list[tuple[str, str, str]]) -> set[str]:

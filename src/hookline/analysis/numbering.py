@@ -1,6 +1,6 @@
 """A coder's latents as one run of numbers, which goes through a set one layer after another."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from numbers import Real
 from typing import Any
@@ -24,7 +24,8 @@ class Numbering:
 
     def __init__(self, coder: AnyCoder) -> None:
         self._coder, self.is_set = coder, isinstance(coder, Transcoders)
-        self.sizes = [block.encoder.weight.shape[:-1].numel() for block in blocks_of(coder)]
+        self.labels: Mapping[Any, str] = coder.labels
+        self.sizes = [block.labels.total for block in blocks_of(coder)]
         self.starts = np.cumsum([0, *self.sizes])
         """Each layer's first number, and then the total."""
 
@@ -36,7 +37,7 @@ class Numbering:
         return (layer, int(number - self.starts[layer])) if self.is_set else int(number)
 
     def label(self, number: int) -> str | None:
-        return self._coder.labels.get(self.name(number))  # type: ignore[arg-type]
+        return self.labels.get(self.name(number))
 
     def by_layer(self, numbers: ndarray) -> list[ndarray]:
         """For each layer, those of `numbers` that are its own, counted from its first latent."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hookline._console import first_few, is_first_rank
+from hookline._console import is_first_rank
 from hookline.cli._shared import Device, Json, Seed, StorePaths, print_json, print_table, print_text
 
 if TYPE_CHECKING:
@@ -104,4 +104,4 @@ def _print(probes: Mapping[str, "Probe"]) -> None:
     print_table(table, ["Site", *figures, "Penalty"])
     for site, found in probes.items():
         if found.latents:
-            print_text(f"\nLatents at {site}, best first: {first_few(found.latents, 32)}")
+            print_text(f"\nLatents at {site}, best first: {found.listed_latents(32)}")

@@ -1,10 +1,10 @@
 """`hookline report`."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -22,6 +22,9 @@ from hookline.cli._shared import (
 )
 from hookline.defaults import REPORT_LATENTS, REPORT_SET_LATENTS
 from hookline.errors import InputError
+
+if TYPE_CHECKING:
+    from hookline.analysis.highlights import Highlight
 
 _BEFORE, _AFTER = 44, 26  # Characters of context in a terminal.
 _NUMBER = r"\s*([0-9]{1,18})\s*"
@@ -83,13 +86,15 @@ def _parse_latents(text: str) -> Iterator[Any]:
     return chain(*ranges)
 
 
-def print_highlights(highlights: Iterable[Sequence[Any]]) -> None:
+def print_highlights(highlights: "Iterable[Highlight]") -> None:
     """Each latent's top tokens in brackets, one under another."""
     from hookline.analysis.numbering import as_text
+    from hookline.coders.labels import labelled
 
-    for latent, density, contexts in highlights:
-        print_text(f"Latent {as_text(latent)}, active on {100 * density:.2g}% of tokens")
-        for before, token, after in contexts:
+    for one in highlights:
+        name = labelled(as_text(one.latent), one.label)
+        print_text(f"Latent {name}, active on {100 * one.density:.2g}% of tokens")
+        for before, token, after in one.contexts:
             word = token.lstrip(" ") or token
             left = _one_line(before + token.removesuffix(word))[-_BEFORE:]
             print_text(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, MutableMapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from hookline._console import printable
 from hookline.errors import InputError
 
 
@@ -24,6 +25,11 @@ def layer_and_latent(name: Any, sizes: Sequence[int]) -> tuple[int, int]:
         )
     layer = counted("layer", name[0], len(sizes))
     return layer, counted("latent", name[1], sizes[layer])
+
+
+def labelled(name: object, label: str | None) -> str:
+    """A latent's name as a terminal shows it: 7 ("juries")."""
+    return f'{name} ("{printable(label)}")' if label else str(name)
 
 
 class Labels(MutableMapping[int, str]):

@@ -15,9 +15,10 @@ from hookline._files import PathLike, as_path
 from hookline._sealed import read_sealed, write_sealed
 from hookline.coders import Coder, Crosscoder, Provenance, Transcoder
 from hookline.coders.config import AnyConfig
-from hookline.coders.formats import files
+from hookline.coders.formats import files, label_files
 from hookline.coders.formats.weights import assemble
 from hookline.coders.kinds import of_its_kind
+from hookline.coders.labels import labelled
 from hookline.errors import DamagedFileError, InputError
 
 Label = str | int
@@ -163,16 +164,28 @@ class Probe(nn.Module):
             vector = vector @ directions[self.latents].to(vector.dtype)
         return nn.functional.normalize(vector, dim=0, eps=1e-30).reshape(self._record.shape)
 
+    @property
+    def latent_labels(self) -> dict[int, str]:
+        """The coder's labels of those of `latents` that have one, best first."""
+        known = {} if self.sae is None else self.sae.labels
+        return {latent: known[latent] for latent in self.latents or () if latent in known}
+
     def as_dict(self) -> dict[str, Any]:
         """What `hookline probe --json` prints for this probe."""
-        return self._record.model_dump(mode="json")
+        named = {str(latent): text for latent, text in self.latent_labels.items()}
+        return self._record.model_dump(mode="json") | ({"latent_labels": named} if named else {})
+
+    def listed_latents(self, most: int) -> str:
+        """The best `most` of `latents`, with their labels."""
+        known = self.latent_labels
+        return first_few(self.latents or (), most, lambda one: labelled(one, known.get(one)))
 
     def __repr__(self) -> str:
         return one_line(
             "Probe",
             self.extra_repr(),
             self.labels and f"labels=[{first_few(self.labels, 5)}]",
-            self.latents and f"latents=[{first_few(self.latents, 5)}]",
+            self.latents and f"latents=[{self.listed_latents(5)}]",
             unlabelled=self.unlabelled or None,
         )
 
@@ -190,8 +203,11 @@ class Probe(nn.Module):
         sae = None if self.sae is None else (self.sae.config, self.sae.provenance)
         version = 1 if sae is None or sae[0].kind == "SAE" else 2
         fields = {"version": version, "probe": self._record, "sae": sae}
-        with files.saving(path, CONFIG, files.WEIGHTS, "the probe", overwrite=overwrite) as draft:
+        names = files.WEIGHTS, label_files.NAME
+        with files.saving(path, CONFIG, names, "the probe", overwrite=overwrite) as draft:
             seal = files.write_tensors(draft / files.WEIGHTS, self.state_dict())
+            if self.sae is not None:
+                label_files.write(self.sae.labels, draft, seal)
             write_sealed(draft / CONFIG, _Manifest.model_validate({**fields, "weights": seal}))
 
     @classmethod
@@ -213,6 +229,7 @@ class Probe(nn.Module):
             names = [name for name in tensors if name.startswith("sae.")]
             weights = {name.removeprefix("sae."): tensors.pop(name) for name in names}
             sae = of_its_kind(assemble(manifest.sae[0], weights, path, manifest.sae[1]))
+            label_files.read_into(sae.labels, root, manifest.weights)
         if not _consistent(record, sae):
             raise DamagedFileError(f"{root / CONFIG} contradicts itself. {_REMEDY}")
         width = math.prod(record.shape) if record.latents is None else len(record.latents)

@@ -1,6 +1,7 @@
 """One coder's training: its start or its checkpoint, its steps, and its end."""
 
 import time
+import warnings
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +12,8 @@ from hookline._arguments import as_list
 from hookline._console import say
 from hookline.coders import AnyCoder
 from hookline.coders.formats.weights import not_finite
-from hookline.coders.kinds import of_its_kind
-from hookline.errors import InputError
+from hookline.coders.kinds import blocks_of, of_its_kind
+from hookline.errors import HooklineWarning, InputError
 from hookline.kernels import kernels_for
 from hookline.parallel import Communicator
 from hookline.training import export, run_folder
@@ -56,6 +57,14 @@ class Run:
         config, folder = recipe.config, job.folder
         say(_announcement(recipe))
         self._record, self._folder, self._device, self._comm = record, folder, device, comm
+        self._labels = [dict(block.labels) for block in options.trained]
+        if recipe.has_restarts and any(self._labels):
+            warnings.warn(
+                "Restarts give some latents a new meaning, and each keeps its label. Check the "
+                "labels afterwards, or fine-tune without restarts.",
+                HooklineWarning,
+                stacklevel=2,
+            )
         kernels = kernels_for(device, options.kernels)
         if options.kernels == "auto" and record.kernels and record.kernels[0] == device.type:
             # Another back end would round differently. One that is gone now is no reason to stop.
@@ -135,12 +144,15 @@ class Run:
             if any(map(not_finite, shares)):
                 raise diverged(recipe, "its weights are no longer finite")
         if self._folder is None:
-            return of_its_kind(export.gather(shares, recipe, comm))
+            coder = of_its_kind(export.gather(shares, recipe, comm))
+            for block, labels in zip(blocks_of(coder), self._labels, strict=False):
+                block.labels = labels
+            return coder
         export.write(shares, recipe, self._folder, comm)
         del shares
         with comm.agree():
             if comm.get_rank() == 0:
-                run_folder.finish(self._folder, self._record)
+                run_folder.finish(self._folder, self._record, self._labels)
         return load_finished(self._folder, recipe, self._device, comm)
 
 

@@ -1,7 +1,7 @@
 """The folder of a training run: who may write there, and whether the run has finished."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Literal
@@ -12,7 +12,7 @@ from hookline._files import claim_folder, locked
 from hookline._replacing import files_under
 from hookline._sealed import json_checksum, read_sealed, write_sealed
 from hookline.coders import AnyCoder
-from hookline.coders.formats import checkpoint, native, sets
+from hookline.coders.formats import checkpoint, label_files, native, sets
 from hookline.coders.formats.checkpoint import RUN_RECORD, committed
 from hookline.coders.kinds import blocks_of, of_its_kind
 from hookline.errors import DamagedFileError, InputError
@@ -88,7 +88,7 @@ def _recorded(folder: Path) -> Record | None:
 
 def training_files(folder: Path) -> list[Path]:
     """What training, or a coder's `save`, has written in `folder`, with the record last."""
-    names = native.WEIGHTS, native.CONFIG
+    names = *native.FILES, native.CONFIG
     layers = sorted(path for path in folder.glob("layer_*") if not path.is_symlink())
     if (folder / SET_MARK).exists():
         runs = [file for layer in layers for file in training_files(layer)]
@@ -125,8 +125,11 @@ def load_finished(folder: Path, recipe: Recipe, *, mapped: bool) -> AnyCoder:
     return coder
 
 
-def finish(folder: Path, record: Record) -> None:
-    """Once the weights are there, mark the run as finished."""
+def finish(folder: Path, record: Record, labels: Sequence[Mapping[int, str]] = ()) -> None:
+    """Once the weights are there, add each layer's `labels` and mark the run as finished."""
+    for layer, own in enumerate(labels):
+        place = sets.layer_folder(folder, layer) if record.recipe.later else folder
+        label_files.write(own, place, native.manifest_in(place).weights)
     done = {"version": VERSION, "finished": True}
     write_sealed(folder / RUN_RECORD, record.model_copy(update=done))
     shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)

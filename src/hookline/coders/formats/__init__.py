@@ -1,5 +1,6 @@
 """Coders' files: Hookline's own, and those of other libraries."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,8 +20,9 @@ from hookline.coders.formats import (
 )
 from hookline.coders.formats.files import saving
 from hookline.coders.formats.loading import load
+from hookline.coders.formats.relabelling import relabel
 from hookline.coders.formats.weights import check_finite
-from hookline.errors import InputError
+from hookline.errors import HooklineWarning, InputError
 
 __all__ = ["load", "save"]
 
@@ -33,7 +35,7 @@ class _Writer(NamedTuple):
 
 _TRACER = _Writer(circuit_tracer_writing.write, circuit_tracer.CONFIG, circuit_tracer.FILES)
 _FOR_ONE = {
-    "hookline": _Writer(native.write, native.CONFIG, native.WEIGHTS),
+    "hookline": _Writer(native.write, native.CONFIG, native.FILES),
     "saelens": _Writer(saelens_writing.write, saelens.CONFIG, saelens.WEIGHTS),
     "sparsify": _Writer(sparsify.write, sparsify.CONFIG, sparsify.WEIGHTS),
     "circuit-tracer": _TRACER,
@@ -59,7 +61,10 @@ def save(
     *,
     overwrite: bool = False,
 ) -> None:
-    """Write a coder, or a set's layers, to a new or empty folder, or over the same format."""
+    """Write a coder, or a set's layers, to a new or empty folder, or over the same format.
+
+    Where the folder holds this coder already, only its labels are written.
+    """
     if isinstance(coder, Coder):
         writers, layers, what = _FOR_ONE, [coder], f"the {coder.config.kind}"
     else:
@@ -70,6 +75,16 @@ def save(
         raise InputError(f"The {format} format has no crosscoders. Save it in the hookline format.")
     for layer in layers:
         check_finite(layer)
+    path, is_set = as_path(folder), not isinstance(coder, Coder)
+    if format == "hookline" and relabel(layers, path, is_set=is_set, overwrite=overwrite):
+        return
     write, config, weights = writers[format]
-    with saving(as_path(folder), config, weights, what, overwrite=overwrite) as draft:
+    with saving(path, config, weights, what, overwrite=overwrite) as draft:
         write(coder, draft)
+    if format != "hookline" and (count := sum(len(layer.labels) for layer in layers)):
+        warnings.warn(
+            f"The {format} format has no place for labels, so {path} lacks the {count:,} of "
+            f"{what}. Save it in the hookline format too, to keep them.",
+            HooklineWarning,
+            stacklevel=3,
+        )

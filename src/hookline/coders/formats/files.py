@@ -104,9 +104,10 @@ def saving(
     patterns = (weights,) if isinstance(weights, str) else weights
     present, is_whole = _matching(folder, patterns), (folder / config).exists()
     # One name does not show whose folder it is: several libraries call their config cfg.json, and
-    # SAEs and probes both use weights.safetensors. Weights with no JSON file beside them are ours
+    # SAEs and probes both use weights.safetensors. Weights with no other JSON beside them are ours
     # all the same, left by a crash before the config was moved in.
-    ours = bool(present) and (is_whole or not any(folder.glob("*.json")))
+    is_alone = all(file.name in present for file in folder.glob("*.json"))
+    ours = bool(present) and (is_whole or is_alone)
     claim_folder(folder, what, lambda entry: ours)
     present = [config, *present] if is_whole else present
     with _draft(folder) as draft:

@@ -41,7 +41,7 @@ _READERS: dict[str, Callable[[Path], Coder | list[Coder]]] = {
     gemma_scope.WEIGHTS: lambda folder: gemma_scope.read(folder / gemma_scope.WEIGHTS),
 }
 """A file that shows a folder's format -> the reader of that folder."""
-_PARTS = (*_READERS, native.WEIGHTS, foreign.CONFIG, saelens.SCALER)
+_PARTS = (*_READERS, *native.FILES, foreign.CONFIG, saelens.SCALER)
 _SINGLE_FILES = (gemma_scope.WEIGHTS_2, dictionary_learning.WEIGHTS, llama_scope.WEIGHTS)
 """Names that a published format uses, but that a file of any other may have too."""
 _MARKS = (*_READERS, *_SINGLE_FILES, circuit_tracer.CONFIG, gemma_scope.LAYER.format(0))

@@ -8,12 +8,15 @@ import pydantic
 from hookline._sealed import read_sealed, write_sealed
 from hookline.coders.coder import Coder
 from hookline.coders.config import AnyConfig, CoderConfig, Provenance
+from hookline.coders.formats import label_files
 from hookline.coders.formats.files import WEIGHTS, Seal, mapped_tensors, write_tensors
 from hookline.coders.formats.weights import REMEDY, assemble
 from hookline.errors import DamagedFileError
 
 CONFIG = "sae.json"
 VERSION = 3
+FILES = (WEIGHTS, label_files.NAME)
+"""Besides the config."""
 
 
 class _Manifest(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -25,7 +28,9 @@ class _Manifest(pydantic.BaseModel, frozen=True, extra="forbid"):
 
 
 def write(sae: Coder, folder: Path) -> None:
-    describe(folder, sae.config, sae.provenance, write_tensors(folder / WEIGHTS, sae.state_dict()))
+    seal = write_tensors(folder / WEIGHTS, sae.state_dict())
+    label_files.write(sae.labels, folder, seal)
+    describe(folder, sae.config, sae.provenance, seal)
 
 
 def describe(folder: Path, config: CoderConfig, provenance: Provenance, weights: Seal) -> None:
@@ -36,10 +41,14 @@ def describe(folder: Path, config: CoderConfig, provenance: Provenance, weights:
     write_sealed(folder / CONFIG, _Manifest.model_validate(fields))
 
 
+def manifest_in(folder: Path, remedy: str = REMEDY) -> _Manifest:
+    return read_sealed(folder / CONFIG, _Manifest, version=VERSION, remedy=remedy)
+
+
 def is_described(folder: Path) -> bool:
     """Whether `folder` has an intact config of ours."""
     try:
-        read_sealed(folder / CONFIG, _Manifest, version=VERSION, remedy="")
+        manifest_in(folder)
     except DamagedFileError:
         return False
     return True
@@ -47,9 +56,12 @@ def is_described(folder: Path) -> bool:
 
 def read(folder: Path, remedy: str = REMEDY, *, mapped: bool = False) -> Coder:
     """With `mapped` the weights stay in the file, and take memory only as the system's cache."""
-    manifest = read_sealed(folder / CONFIG, _Manifest, version=VERSION, remedy=remedy)
-    with mapped_tensors(folder / WEIGHTS, remedy, manifest.weights) as weights:
+    manifest, path = manifest_in(folder, remedy), folder / WEIGHTS
+    with mapped_tensors(path, remedy, manifest.weights) as weights:
         if mapped:
-            return Coder.from_weights(manifest.config, weights, manifest.provenance)
-        copies = {name: tensor.clone() for name, tensor in weights.items()}
-    return assemble(manifest.config, copies, folder / WEIGHTS, manifest.provenance)
+            coder = Coder.from_weights(manifest.config, weights, manifest.provenance)
+        else:
+            copies = {name: tensor.clone() for name, tensor in weights.items()}
+            coder = assemble(manifest.config, copies, path, manifest.provenance)
+    label_files.read_into(coder.labels, folder, manifest.weights)
+    return coder

@@ -15,7 +15,9 @@ from hookline.errors import DamagedFileError
 
 CONFIG = "transcoders.json"
 VERSION = 1
-FILES = (*numbered(f"layer_{{}}/{native.WEIGHTS}"), *numbered(f"layer_{{}}/{native.CONFIG}"))
+FILES = tuple(
+    one for name in (*native.FILES, native.CONFIG) for one in numbered(f"layer_{{}}/{name}")
+)
 
 
 class _Manifest(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -56,12 +58,16 @@ def is_described(folder: Path) -> bool:
     return True
 
 
-def read(folder: Path, remedy: str = REMEDY, *, mapped: bool = False) -> list[Coder]:
+def sealed_layers(folder: Path, remedy: str = REMEDY) -> int:
+    """How many layers the set has, once each one's config is known to be the one listed."""
     manifest = read_sealed(folder / CONFIG, _Manifest, version=VERSION, remedy=remedy)
-    layers = []
     for number, checksum in enumerate(manifest.layers):
-        own = layer_folder(folder, number)
-        layers.append(native.read(own, remedy, mapped=mapped))
+        native.manifest_in(own := layer_folder(folder, number), remedy)
         if file_checksum(own / native.CONFIG) != checksum:
             raise DamagedFileError(f"{own} was replaced after the set was written. {remedy}")
-    return layers
+    return len(manifest.layers)
+
+
+def read(folder: Path, remedy: str = REMEDY, *, mapped: bool = False) -> list[Coder]:
+    places = [layer_folder(folder, number) for number in range(sealed_layers(folder, remedy))]
+    return [native.read(own, remedy, mapped=mapped) for own in places]

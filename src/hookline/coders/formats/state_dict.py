@@ -49,6 +49,8 @@ def write(sae: Coder, path: Path) -> None:
         "provenance": sae.provenance.model_dump(),
         "checksum": f"{digest(weights):016x}",
     }
+    if sae.labels:
+        content["labels"] = dict(sae.labels)
     # The library would take any SAE for its own kind. It refuses those that lack these names.
     if sae.config.architecture == "relu" and sae.config.subtract_bias and not sae.config.normalise:
         content["state_dict"] |= dict.fromkeys(BIAS_REPEATS, weights["tied_bias"])
@@ -89,7 +91,9 @@ def parse(content: Content, path: Path) -> Coder:
         raise DamagedFileError(f"{path} is inconsistent ({first_line(error)}). {REMEDY}") from error
     if content["checksum"] != f"{digest(state.state_dict):016x}":
         raise DamagedFileError(f"{path} does not match its checksum. {REMEDY}")
-    return assemble(state.config, state.state_dict, path, provenance)
+    sae = assemble(state.config, state.state_dict, path, provenance)
+    sae.labels = content.get("labels", {})
+    return sae
 
 
 def _from_weights(weights: dict[str, Tensor], path: Path) -> Coder:

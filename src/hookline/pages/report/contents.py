@@ -42,6 +42,10 @@ def describe(examples: Examples, tokenizer: Any) -> dict[str, Any]:
         "isSet": examples.numbering.is_set,
         "storeRows": len(store),
         "latents": examples.latents,
+        "latentLabels": {
+            examples.numbering.in_order([latent])[0]: label
+            for latent, label in examples.numbering.labels.items()
+        },
         "bins": BINS,
         "histogram": examples.histogram,
         "binWidth": examples.bin_width,

@@ -19,10 +19,10 @@ from hookline.analysis.examples import Stores, find_examples, stored_inputs
 from hookline.analysis.figures import Evaluation, outlier_warning
 from hookline.analysis.highlights import Highlight, highlights
 from hookline.analysis.numbering import Latent, Numbering, as_text
-from hookline.analysis.store_models import checked_model, given_models, model_of
+from hookline.analysis.store_models import checked_model, given_models, model_of, tokenizer_of
 from hookline.coders import AnyCoder, Crosscoder, Transcoder
 from hookline.coders.applying import as_coder
-from hookline.coders.fitting import stores_of
+from hookline.coders.fitting import stores_of, verify_parts
 from hookline.coders.formats.sets import layer_folder
 from hookline.defaults import LOSS_TOKENS, REPORT_LATENTS, REPORT_SET_LATENTS
 from hookline.errors import HooklineError, HooklineWarning, InputError
@@ -30,7 +30,7 @@ from hookline.pages.page import note
 from hookline.pages.report import contents, overview, page, weights
 from hookline.parallel import choose_device, training_device
 from hookline.store import Store, as_store
-from hookline.store.reader import has_text, verify_before_use
+from hookline.store.reader import has_text
 from hookline.training.metrics import METRICS
 
 
@@ -101,8 +101,7 @@ def write_report(
         if evaluation is None:
             evaluation = _evaluate(coder, store, site, writes, loaded, device)
         else:  # Evaluating is what checks the stores' files otherwise.
-            for one, own in zip(stores, sites, strict=True):
-                verify_before_use(one, own)
+            verify_parts(reads)
         if comparison is None and isinstance(coder, Crosscoder) and len(reads) == 2:
             comparison = compare_models(coder, store, device=device)
         examples = find_examples(coder, store, site, latents=latents, device=device)
@@ -196,9 +195,7 @@ def _load(
     try:
         if model is not None:
             return model, model.need_tokenizer()
-        if tokenizer is None and (origin.kind != "text" or origin.revision is None):
-            raise InputError("The store names no tokenizer. Pass one as tokenizer=.")
-        return None, tokenizer or models.load_tokenizer(str(origin.model), origin.revision)
+        return None, tokenizer_of(store, tokenizer)
     except HooklineError as error:
         note(f"Tokens are shown by their ids. {error}")
         return model, None

@@ -61,7 +61,7 @@ function nearest(index) {
       "a.neighbour",
       { href: here && linkTo(latents[spot]) },
       element("span.id", {}, nameOf(latents[spot])),
-      here ? summary(other) : element("span.summary.faint", {}, "not on this page"),
+      here ? summary(other) : labelSummary(latents[spot]) ?? element("span.summary.faint", {}, "not on this page"),
       element("span.number", {}, cosines[spot].toFixed(2)),
     );
   });
@@ -95,6 +95,7 @@ function showLatent(index) {
   ];
   byId("detail").replaceChildren(
     heading,
+    ...(labelOf(latent) ? [element("p.named", {}, element("bdi", {}, visible(labelOf(latent))))] : []),
     ...(compared ? [comparison(index)] : []),
     element("div.panels", {}, panels),
     element("div.examples", {}, examplesOf(index)),

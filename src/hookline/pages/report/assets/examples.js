@@ -68,7 +68,13 @@ function exampleList(places, peak) {
 }
 
 // A few tokens, labels or pictures that a latent fires on, short enough for a line in a list.
+function labelSummary(latent) {
+  const label = labelOf(latent);
+  return label && element("span.summary", {}, element("bdi.named", { title: label }, visible(label)));
+}
+
 function summary(index) {
+  if (labelOf(data.latents[index])) return labelSummary(data.latents[index]);
   if (!counts[index]) return element("span.summary.faint", {}, "never fires");
   const patches = images ? topPlaces(index).slice(0, 4).map(closeUp).filter(Boolean) : [];
   const signs = patches.length ? patches : firesOn(index).slice(0, 5).map(chip);
