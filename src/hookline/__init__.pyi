@@ -50,6 +50,8 @@ from .pages import plot_probes as plot_probes
 from .pages import save_probes as save_probes
 from .pages import write_report as write_report
 from .pages.frontier import compare_saes as compare_saes
+from .pages.tracing import Graph as Graph
+from .pages.tracing import trace as trace
 from .parallel import Communicator as Communicator
 from .parallel import DataParallelWithModelAttributes as DataParallelWithModelAttributes
 from .parallel import (

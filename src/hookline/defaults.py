@@ -7,3 +7,7 @@ EVALUATION_ROWS = 250_000
 LOSS_TOKENS = 8192
 REPORT_LATENTS = 16_384  # The most on one page.
 REPORT_SET_LATENTS = 32_768  # The most on the page of a set, over all its layers.
+GRAPH_FEATURES = 1000
+GRAPH_TOKENS = 128  # The longest prompt.
+GRAPH_BATCH = 32  # Nodes for each backward pass.
+GRAPH_ABLATIONS = 20
