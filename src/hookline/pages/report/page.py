@@ -9,8 +9,6 @@ from hookline.pages.page import LARGEST_INLINE_BYTES, Page
 REPORT = Page("report", ("data", "examples", "detail", "filters", "list", "main"))
 # A frame is narrow, so the figures and plots would fill it: there the latents come first.
 _IN_A_FRAME = "body { display: flex; flex-flow: column } .overview { order: 1; margin: 14px 0 }"
-    "body { display: flex; flex-direction: column } .overview { order: 1; margin: 14px 0 }"
-)
 
 
 def inline(path: Path) -> str | None:
