@@ -19,7 +19,7 @@ from hookline._files import temporary_name, write_atomically, writing
 from hookline.errors import HooklineWarning, InputError
 
 LARGEST_INLINE_BYTES = 20_000_000
-_SHARED_SCRIPTS = ("unpack", "elements", "passages")
+_SHARED_SCRIPTS = ("unpack", "elements", "passages", "latents")
 
 
 @dataclass(frozen=True)

@@ -29,18 +29,7 @@ const tokenText = (text) => visible(text.trim() ? text.replace(/^ /, "") : text.
 const effectsOf = (node, side) => packedEffects(effects, latentIndex.get(node.latent), side);
 
 // [{ row, peak, tokens }], with tokens as `passage` takes them.
-function examplesOf(node) {
-  const index = latentIndex.get(node.latent);
-  return range(examples.firsts[index], examples.firsts[index + 1]).map((one) => {
-    const spots = range(examples.starts[one], examples.starts[one + 1]);
-    const tokens = spots.map((spot, place) => ({
-      text: examples.pieces[examples.tape[spot]],
-      value: examples.focus[one] < 0 ? undefined : examples.values[spot],
-      focus: place === examples.focus[one],
-    }));
-    return { row: examples.rows[one], peak: examples.peaks[one], tokens: wholeCharacters(tokens) };
-  });
-}
+const examplesOf = (node) => unpackExamples(examples, latentIndex.get(node.latent));
 
 // The commonest token among a feature's top examples.
 function firesOn(node) {

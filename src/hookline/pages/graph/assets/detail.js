@@ -88,24 +88,9 @@ function ablationOf({ predicted, measured, probability }) {
   );
 }
 
-function effectPanels(node) {
-  const sides = [0, 1].map((side) => effectsOf(node, side));
-  const largest = Math.max(...sides.map(([first]) => Math.abs(first.logit)));
-  const lists = sides.map((tokens) => logitList(tokens, largest));
-  return element("div.pair", {}, section("promotes", "Promotes", "", lists[0]), section("suppresses", "Suppresses", "", lists[1]));
-}
+const effectPanels = (node) => effectSections([0, 1].map((side) => effectsOf(node, side)));
 
-function examplePanel(node) {
-  const found = examplesOf(node);
-  const lines = found.map(({ row, peak, tokens }) => {
-    const value = element("span.value", { title: `row ${whole(row)}`, "--heat": peak / found[0].peak }, activation(peak));
-    const line = element("div.example", { "data-row": row }, value, passage(tokens, found[0].peak));
-    line.onclick = () => getSelection().isCollapsed && line.classList.toggle("open");
-    return line;
-  });
-  const none = element("p.faint", {}, "This feature fires on no row of the store.");
-  return section("top", "Top examples", "", lines.length ? element("div.lines", {}, lines) : none);
-}
+const examplePanel = (node) => exampleSection(examplesOf(node));
 
 function detail(thing) {
   const isFeature = thing.kind === "feature";
