@@ -1,5 +1,7 @@
+from .analysis import Attribution as Attribution
 from .analysis import Comparison as Comparison
 from .analysis import Evaluation as Evaluation
+from .analysis import attribute as attribute
 from .analysis import compare_models as compare_models
 from .analysis import evaluate as evaluate
 from .analysis import steer as steer
@@ -46,6 +48,8 @@ from .memory import (
 )
 from .memory import destroy_wholememory_tensor as destroy_wholememory_tensor
 from .models import load_model as load_model
+from .pages import Inspection as Inspection
+from .pages import inspect as inspect
 from .pages import plot_probes as plot_probes
 from .pages import save_probes as save_probes
 from .pages import write_report as write_report

@@ -1,4 +1,4 @@
-"""How a result shows itself in a notebook."""
+"""How a result shows itself in a notebook or as text."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -34,3 +34,16 @@ def one_line(kind: str, *facts: object, **named: object) -> str:
         if value is not None
     ]
     return printable(f"{kind}({', '.join(shown)})")
+
+
+def text_table(title: str, rows: Sequence[Sequence[object]]) -> str:
+    """Aligned columns under a title. The first row heads them, and an empty column is left out."""
+    from rich.cells import cell_len
+
+    columns = [[printable(str(cell)) for cell in column] for column in zip(*rows, strict=True)]
+    padded = []
+    for column in (column for column in columns if any(column[1:])):
+        width = max(map(cell_len, column))
+        padded.append([cell + " " * (width - cell_len(cell)) for cell in column])
+    lines = ("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+    return "\n".join([printable(title), *lines])

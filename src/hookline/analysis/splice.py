@@ -65,6 +65,18 @@ class Reading:
         coder = self.block.coder
         return coder.encode_sparse(self.inputs.to(coder.directions.device))
 
+    @cached_property
+    def scale(self) -> Tensor:
+        """(n, ..., 1): the size of a direction in each row. It is 1 unless the coder normalises."""
+        return row_units(self.inputs, self.block.coder.config.normalise)[1]
+
+    def directions(self, latents: Tensor | list[int], part: int) -> Tensor:
+        """(len(latents), width): what they write to the block's `part`-th site, in its numbers."""
+        coder = self.block.coder
+        span = spans(coder.config.output_widths)[part]
+        own = torch.as_tensor(latents, device=coder.directions.device)
+        return coder.decoder.weight[span].index_select(1, own).T
+
     def activations(self, latents: Sequence[int]) -> Tensor:
         """(n, len(latents)), for latents in the set's numbers."""
         indices, values = self.code.indices, self.code.values
@@ -120,12 +132,11 @@ class Splice:
         # The outputs are the reconstruction plus the error term, without the rounding of that sum.
         rows = self.outputs if error_term else self.reconstruction
         for reading, part, places in self._by_writer(latents):
-            coder, first = reading.block.coder, reading.block.latents.start
-            span = spans(coder.config.output_widths)[part]
-            directions = coder.directions[[latents[at] - first for at in places], span]
-            shift = amounts[..., places] @ directions.to(rows)
-            if how := coder.config.normalise:
-                shift = shift * row_units(reading.inputs, how)[1]
+            own = [latents[at] - reading.block.latents.start for at in places]
+            shift = amounts[..., places] @ reading.directions(own, part).to(rows)
+            # Other coders' latents can be shifted before their inputs are known.
+            if reading.block.coder.config.normalise:
+                shift = shift * reading.scale
             rows = rows + shift
         return rows
 

@@ -17,6 +17,7 @@ from hookline.cli import (
     doctor,
     evaluate,
     info,
+    inspect,
     probe,
     report,
     run,
@@ -56,6 +57,7 @@ app.command("train")(_in_job(train.train))
 app.command("eval")(_in_job(evaluate.evaluate))
 app.command("report")(_in_job(report.report))
 app.command("probe")(_in_job(probe.probe))
+app.command("inspect")(_in_job(inspect.inspect))
 app.command("steer")(_in_job(steer.steer))
 app.command("convert")(_in_job(convert.convert))
 app.command("doctor")(doctor.doctor)

@@ -8,6 +8,7 @@ import typer
 import hookline as hl
 from hookline._console import is_first_rank, printable, say
 from hookline._files import as_path
+from hookline.cli._prompting import OwnModel, System, as_sent, load_own_model, of_one_model
 from hookline.cli._shared import (
     Device,
     Json,
@@ -46,7 +47,7 @@ def steer(
     tokens: Annotated[int, typer.Option(min=1, help="The most new tokens.")] = 40,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.7,
     seed: Seed = 0,
-    model: Annotated[str | None, typer.Option(help="[default: the coder's own]")] = None,
+    model: OwnModel = None,
     site: ReadSite = None,
     writes: WrittenSite = None,
     model_dtype: ModelDtype = None,
@@ -55,18 +56,16 @@ def steer(
     chat: Annotated[
         bool, typer.Option("--chat", help="Send the prompt as a user's turn, and print the reply.")
     ] = False,
-    system: Annotated[str | None, typer.Option(help="With --chat, a system prompt.")] = None,
+    system: System = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Print plain and steered text side by side."""
     from hookline.data.tokens import wrapping
-    from hookline.models import load_model
     from hookline.parallel import training_device
 
     if not is_first_rank():
         return
-    if system is not None and not chat:
-        raise InputError("Only a conversation has a system prompt. Add --chat.")
+    sent = as_sent(prompt, chat, system)
     coder, origin, target = _open(source, model, site)
     edits: dict[str, Any] = {
         "add": [_split(text, "--add", target) for text in add or ()],
@@ -74,29 +73,11 @@ def steer(
         "ablate": [target(text) for text in ablate or ()],
     }
     site = site or (origin.site if coder is None else None)
-    if (name := model or origin.model) is None or not (site or origin.site or origin.sources):
-        raise InputError(f"{source} does not name its model and site. Give --model and --site.")
-    if model is None and origin.store_fingerprint and origin.revision is None:
-        raise InputError(
-            f"{source} was trained on a {name} in memory, which cannot be loaded again. Save that "
-            "and give its folder with --model, or use hookline.steer in Python."
-        )
-    # A crosscoder's model is chosen with --model, and is still the one that it was trained on.
-    is_own = model is None or (origin.sources and model == origin.model)
-    revision = origin.revision if is_own else None
-    loaded = load_model(
-        name,
-        device=device,
-        revision=revision,
-        dtype=model_dtype,
-        trust_remote_code=trust_remote_code,
-    )
+    loading = {"device": device, "dtype": model_dtype, "trust_remote_code": trust_remote_code}
+    loaded = load_own_model(source, origin, model, site, **loading)
     options: dict[str, Any] = {"max_new_tokens": tokens, "temperature": temperature, "seed": seed}
     coder = None if coder is None else coder.to(training_device(loaded.device))
-    sent: Any = prompt
     if chat:
-        turns = {"system": system, "user": prompt}
-        sent = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
         # Turn markers are steered, since collection keeps them.
         edits["skip_tokens"] = wrapping(loaded.need_tokenizer())[0]
     with hl.steer(loaded, coder, site, writes=writes, error_term=error_term, **edits):
@@ -129,27 +110,10 @@ def _open(
     # A folder of several probes has their plot. Probe.load refuses it, and names the choices.
     if not any((as_path(source) / name).exists() for name in (CONFIG, PLOT)):
         coder = hl.load_coder(source)
-        origin = _of_one_model(blocks_of(coder)[0].provenance, model, site)
+        origin = of_one_model(blocks_of(coder)[0].provenance, model, site)
         return coder, origin, _latent_of_set if isinstance(coder, hl.Transcoders) else _latent
     probe = Probe.load(source)
     return None, Provenance(model=probe.as_dict()["model"], site=probe.site), probe.direction
-
-
-def _of_one_model(origin: "Provenance", model: str | None, site: str | None) -> "Provenance":
-    """A crosscoder's provenance, with the model that `--model` or a numbered `--site` chooses."""
-    if not origin.sources:
-        return origin
-    named = {f"{number}/{one.site}": one for number, one in enumerate(origin.sources)}
-    sources = [named[site]] if site in named else origin.sources
-    found = {(one.model, one.revision) for one in sources if model in (None, one.model)}
-    if len(found) > 1:
-        choices = ", ".join(f"{name} ({one.model})" for name, one in named.items())
-        raise InputError(
-            "This crosscoder is of several models. Choose the one to steer with --model, or give "
-            f"--site one of: {choices}."
-        )
-    name, revision = found.pop() if found else (None, None)
-    return origin.model_copy(update={"model": name, "revision": revision})
 
 
 def _latent_of_set(text: str) -> tuple[int, int]:
