@@ -23,6 +23,7 @@ from hookline.cli import (
     run,
     sites,
     steer,
+    trace,
     train,
 )
 from hookline.errors import HooklineError, HooklineWarning
@@ -59,6 +60,7 @@ app.command("report")(_in_job(report.report))
 app.command("probe")(_in_job(probe.probe))
 app.command("inspect")(_in_job(inspect.inspect))
 app.command("steer")(_in_job(steer.steer))
+app.command("trace")(_in_job(trace.trace))
 app.command("convert")(_in_job(convert.convert))
 app.command("doctor")(doctor.doctor)
 

@@ -128,13 +128,28 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
-    """A linear layer whose backward pass multiplies only the rows that have a gradient."""
+    """A linear layer whose backward pass leaves out the rows and columns that are all zeros.
+
+    Those are most of them: the positions after a target's, and the queries and keys.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
+        ctx.weight, ctx.columns = weight, None
         return linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ ctx.weight, None, None
+        flat = gradient.flatten(0, -2)
+        rows = flat.abs().sum(1).nonzero().flatten()
+        used = flat.index_select(0, rows)
+        columns = used.abs().sum(0).nonzero().flatten()
+        # Every pass tends to have the same columns, so their weights are gathered once.
+        if ctx.columns is None or not torch.equal(columns, ctx.columns):
+            is_all = len(columns) == len(ctx.weight)
+            ctx.columns, ctx.part = columns, ctx.weight if is_all else ctx.weight[columns]
+        if ctx.part is not ctx.weight:
+            used = used.index_select(1, columns)
+        result = flat.new_zeros(len(flat), ctx.weight.shape[1])
+        result.index_copy_(0, rows, linear(used, ctx.part.T))
+        return result.unflatten(0, gradient.shape[:-1]), None, None

@@ -39,7 +39,7 @@ class Graph(data.Graph):
 
         The result is also kept as `validation`, and a page that is saved afterwards shows it.
         """
-        self.validation = validating.validate(self, self._subject, whole_number("n", n))
+        self.validation = validating.validate(self, self._subject, n)
         return self.validation
 
     def save(
@@ -58,7 +58,7 @@ class Graph(data.Graph):
         """
         path = as_path(path)
         claim(path, index=index)
-        if _is_json(path):
+        if is_json(path):
             threshold = data.NODE_THRESHOLD if node_threshold is None else node_threshold
             content = exporting.as_circuit_tracer(self, path.stem, threshold, edge_threshold)
             exporting.write_json(path, content, index=index)
@@ -88,7 +88,7 @@ class Graph(data.Graph):
 
 def claim(path: Path, *, index: bool = False) -> None:
     """Refuse a file that a graph cannot be saved as."""
-    if _is_json(path):
+    if is_json(path):
         exporting.claim_json(path, index=index)
     elif path.suffix.lower() not in (".html", ".htm"):
         raise InputError(
@@ -101,7 +101,7 @@ def claim(path: Path, *, index: bool = False) -> None:
         GRAPH.claim(path)
 
 
-def _is_json(path: Path) -> bool:
+def is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
 
 

@@ -3,16 +3,18 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Real
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hookline._arguments import whole_number
 from hookline.analysis.graphs.influence import influence_of, shares_of
+from hookline.defaults import EDGE_THRESHOLD, NODE_THRESHOLD
 from hookline.errors import InputError
 
 Kind = Literal["logit", "feature", "error", "token"]
-NODE_THRESHOLD, EDGE_THRESHOLD = 0.8, 0.98
 
 
 class Node(NamedTuple):
@@ -119,6 +121,12 @@ class Graph:
         """Where the nodes of one kind are in `nodes`."""
         return [place for place, node in enumerate(self.nodes) if node.kind == kind]
 
+    def top(self, n: int = 10) -> list[int]:
+        """The places of the `n` most influential features, the strongest first."""
+        influence = self.influence.tolist()
+        ordered = sorted(self.places("feature"), key=influence.__getitem__, reverse=True)
+        return ordered[: whole_number("n", n)]
+
     @cached_property
     def influence(self) -> Tensor:
         """(nodes,): the strength of all paths from each node to the logits. 0 for a logit."""
@@ -154,9 +162,7 @@ class Graph:
         Tokens and logits always stay. Features and errors that lead nowhere are then dropped,
         and so are features that nothing leads to.
         """
-        for name, share in (("node_threshold", node_threshold), ("edge_threshold", edge_threshold)):
-            if not 0 < share <= 1:
-                raise InputError(f"{name} is a share of the influence: above 0 and at most 1.")
+        check_thresholds(node_threshold=node_threshold, edge_threshold=edge_threshold)
         count = len(self.weights)
         fixed, is_feature = self._are("token", "logit"), self._are("feature")
         kept = _strongest(self.influence, node_threshold) | fixed
@@ -203,6 +209,14 @@ class Graph:
     def _error_shares(self) -> Tensor:
         """(targets,): how much of each one's input is from errors or unvisited features."""
         return self._shares[:, self.places("error")].sum(1) + self._unvisited_shares
+
+
+def check_thresholds(**shares: float | None) -> None:
+    for name, share in shares.items():
+        if share is not None and not (isinstance(share, Real) and 0 < share <= 1):
+            raise InputError(
+                f"{name} is {share!r:.60}. Give a share of the influence, above 0 and at most 1."
+            )
 
 
 def _strongest(scores: Tensor, share: float) -> Tensor:

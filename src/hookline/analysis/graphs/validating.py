@@ -17,8 +17,7 @@ from hookline.models import LoadedModel
 @torch.no_grad()
 def validate(graph: Graph, subject: Subject, n: int) -> Validation:
     """Set each of the `n` most influential features to zero, at its own position."""
-    features = sorted(graph.places("feature"), key=lambda place: -graph.influence[place])[:n]
-    if not features:
+    if not (features := graph.top(n)):
         raise InputError("No feature is active on this prompt, so there is none to ablate.")
     model, logit, clean = subject.model, graph.nodes[0], Pass(subject)
     clean.run()
