@@ -3,7 +3,9 @@ from .analysis import Comparison as Comparison
 from .analysis import Evaluation as Evaluation
 from .analysis import attribute as attribute
 from .analysis import compare_models as compare_models
+from .analysis import encode as encode
 from .analysis import evaluate as evaluate
+from .analysis import match as match
 from .analysis import steer as steer
 from .analysis import top_examples as top_examples
 from .coders import Crosscoder as Crosscoder

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from hookline import SparseAutoencoder, SparseAutoencoderConfig, StoreWriter
-from hookline.analysis import examples
+from hookline.analysis import encoding
 from hookline.analysis.examples import find_examples
 from hookline.analysis.picks import AFTER, BEFORE, BINS, tickets
 from hookline.coders import Provenance
@@ -64,7 +64,7 @@ def brute_force(values, top, bands):
 def test_one_pass_equals_a_brute_force_search(
     tmp_path, monkeypatch, architecture, options, latents, batch
 ):
-    monkeypatch.setattr(examples, "_BATCH_ROWS", batch)
+    monkeypatch.setattr(encoding, "_BATCH_ROWS", batch)
     sae = exact_sae(architecture, **options)
     x = growing_rows(*sae.tied_bias.shape[:-1])
     store = write(tmp_path / "store", x=x, token=torch.arange(ROWS))

@@ -1,7 +1,6 @@
 """Which sites of a given model a coder reads and writes, and what its latents are called."""
 
 from collections.abc import Sequence
-from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from hookline.coders.applying import check_origin, is_same
 from hookline.coders.config import Source
 from hookline.coders.fitting import check_sites_known
 from hookline.coders.kinds import blocks_of
+from hookline.coders.labels import counted, layer_and_latent
 from hookline.errors import InputError
 from hookline.hooks.paths import ModelLike, as_module
 from hookline.parallel import unwrap
@@ -141,19 +141,7 @@ def name_of(model: ModelLike, trained_on: str | None) -> str | None:
 def latent_number(coder: Coder | Transcoders, name: Any) -> int:
     """The number that `splice` has for a latent. A set's latent is named (layer, latent)."""
     if not isinstance(coder, Transcoders):
-        return _counted("latent", name, coder.config.n_learned_features)
-    if not isinstance(name, tuple | list) or len(name) != 2:
-        raise InputError(
-            "A set's latent is named by its layer and its number there, as in (3, 127), or 3/127 "
-            f"on the command line, but one is {name!r}."
-        )
+        return counted("latent", name, coder.config.n_learned_features)
     sizes = [layer.config.n_learned_features for layer in coder]
-    layer = _counted("layer", name[0], len(sizes))
-    return sum(sizes[:layer]) + _counted("latent", name[1], sizes[layer])
-
-
-def _counted(what: str, given: Any, total: int) -> int:
-    number = given.item() if getattr(given, "ndim", None) == 0 else given
-    if not isinstance(number, Integral) or not 0 <= int(number) < total:
-        raise InputError(f"There is no {what} {number}. Choose from 0 to {total - 1}.")
-    return int(number)
+    layer, latent = layer_and_latent(name, sizes)
+    return sum(sizes[:layer]) + latent

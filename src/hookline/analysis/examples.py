@@ -10,20 +10,21 @@ from numpy import ndarray
 
 from hookline._console import progress
 from hookline._files import PathLike
+from hookline.analysis.encoding import (
+    active_latents,
+    check_finite,
+    fit_inputs,
+    layer_of,
+    rows_at_once,
+)
 from hookline.analysis.numbering import Latent, Numbering
 from hookline.analysis.picks import AFTER, BEFORE, BINS, Picks, Search
-from hookline.coders import AnyCoder, Coder, Crosscoder, Transcoders
-from hookline.coders.applying import as_coder, placed
-from hookline.coders.fitting import Fitted, Part, fit, fit_set
-from hookline.coders.kinds import blocks_of
+from hookline.coders import AnyCoder, Coder, Crosscoder
+from hookline.coders.applying import as_coder
+from hookline.coders.fitting import Fitted, Part
 from hookline.errors import InputError
-from hookline.kernels import kernels_for
-from hookline.parallel import training_device
 from hookline.store import Store, as_store
 from hookline.store.aligned import SideBySide
-
-_BATCH_NUMBERS = 1 << 25  # Rows times latents.
-_BATCH_ROWS = 8192
 
 Stores = Store | PathLike | list[Any] | tuple[Any, ...]
 """A store. For a crosscoder, also a list of its stores or of (store, site) pairs."""
@@ -72,14 +73,13 @@ def find_examples(
     chosen = np.arange(numbering.starts[-1]) if latents is None else numbering.choose(latents)
     if top < 1 or not 1 <= spread <= BINS:
         raise InputError(f"top must be at least 1 and spread 1 to {BINS}, not {top} and {spread}.")
-    blocks, found = blocks_of(coder), []
+    found = []
     density = np.full(numbering.starts[-1], np.nan)
     layers = {n: own for n, own in enumerate(numbering.by_layer(chosen)) if every_layer or len(own)}
     # Each layer of a set reads a column of its own, so a pass for each reads nothing twice.
     with progress("Finding examples", len(layers) * len(store)) as advance:
         for layer, own in layers.items():
-            block = placed(blocks[layer], training_device(device), torch.float32)
-            inputs = Fitted(reads[layer : layer + len(block.config.input_widths)], []).inputs
+            block, inputs = layer_of(coder, Fitted(reads, []), layer, device)
             shares, one = _search(block, inputs, own, top, spread, "token" in store, advance)
             density[numbering.starts[layer] : numbering.starts[layer + 1]] = shares
             found.append(one)
@@ -88,14 +88,10 @@ def find_examples(
 
 def stored_inputs(coder: AnyCoder, store: Stores, site: str | None) -> tuple[Store, list[Part]]:
     """The store that describes the rows, and each site that the coder reads."""
-    if isinstance(coder, Crosscoder) and isinstance(store, list | tuple):
-        fitted = fit(coder, store, site)
-    elif isinstance(store, list | tuple):
+    is_list = isinstance(store, list | tuple)
+    if is_list and not isinstance(coder, Crosscoder):
         raise InputError("Only a crosscoder reads several stores. Give one.")
-    elif isinstance(coder, Transcoders):
-        fitted = fit_set(coder, as_store(store), site)
-    else:
-        fitted = fit(coder, as_store(store), site, inputs_only=True)
+    fitted = fit_inputs(coder, store if is_list else as_store(store), site)  # type: ignore[arg-type]
     if fitted.store is None or any(part.store is None for part in fitted.reads):
         raise InputError("Examples are rows of stores, not of tensors. Write a store of each.")
     return fitted.store, fitted.reads
@@ -117,18 +113,18 @@ def _search(
     is_text: bool,
     advance: Callable[[int], object],
 ) -> tuple[ndarray, _Found]:
-    total, count = block.encoder.weight.shape[:-1].numel(), len(inputs)
+    total, count = block.labels.total, len(inputs)
     before, after = (BEFORE, AFTER) if is_text else (0, 0)
-    # A batch takes room for each chosen latent. Without TopK, its code may have a slot for any.
-    held = max(len(chosen), 1) if block.config.architecture == "topk" else total
-    size = min(max(_BATCH_NUMBERS // held, 256), _BATCH_ROWS, count)
+    size = min(rows_at_once(block, len(chosen)), count)
     search = Search(chosen, total, top, size, before, after)
     for start in range(0, count, size):
         stop = min(start + size, count)
         # Encode some rows on either side too, since an example shows its neighbours' values.
         first = max(start - before, 0)
-        rows, numbers, values = _encode(block, inputs[first : stop + after])
-        search.add(rows + first, numbers, values, start, stop)
+        rows, numbers, values = active_latents(block, inputs[first : stop + after])
+        check_finite(rows + first, values)
+        fired = values > 0
+        search.add(rows[fired] + first, numbers[fired], values[fired], start, stop)
         advance(stop - start)
     bins = search.bins
     widths = np.ldexp(1.0, bins.exponents)
@@ -140,17 +136,3 @@ def _joined(layers: Sequence[Any]) -> Any:
     if isinstance(layers[0], ndarray):
         return np.concatenate(layers)
     return type(layers[0])(*map(_joined, zip(*layers, strict=True)))
-
-
-@torch.no_grad()
-def _encode(block: Coder, x: torch.Tensor) -> tuple[ndarray, ...]:
-    """The rows, latents and values of the activations above zero."""
-    x = x.to(block.tied_bias)
-    # On a CPU, training's TopK kernel takes half the time of a plain product and selection.
-    fast = x.is_cpu and block.config.architecture == "topk"
-    code = block.encode_sparse(x, kernels=kernels_for(x.device) if fast else None)
-    # Each component's latents are numbered after those of the component before.
-    firsts = code.n_latents * torch.arange(block.config.n_components or 1, device=x.device)[:, None]
-    values, latents = code.values.flatten(1), (code.indices + firsts).flatten(1)
-    used = values > 0
-    return tuple(t.cpu().numpy() for t in (used.nonzero()[:, 0], latents[used], values[used]))

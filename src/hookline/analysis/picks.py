@@ -6,7 +6,6 @@ import numpy as np
 from numpy import ndarray
 from numpy.lib.stride_tricks import sliding_window_view
 
-from hookline.errors import InputError
 from hookline.feed.permutation import scramble
 
 BINS = 40
@@ -52,9 +51,6 @@ class Search:
 
     def add(self, rows: ndarray, latents: ndarray, values: ndarray, start: int, stop: int) -> None:
         """Add a batch's activations. Those outside rows `start` to `stop` only fill windows."""
-        if np.isinf(values).any():
-            row = rows[np.isinf(values)][0]
-            raise InputError(f"Row {row} overflows the coder. Use one trained on these rows.")
         inside = (rows >= start) & (rows < stop)
         self.fired += np.bincount(latents[inside], minlength=len(self.fired))
         latents = self.index[latents]

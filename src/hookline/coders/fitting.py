@@ -116,19 +116,21 @@ def fit_set(
     writes: str | None = None,
     *,
     positions: bool = False,
+    inputs_only: bool = False,
 ) -> Fitted:
     """As `fit`, with a part that is read and a part that is written for each layer."""
     check_sites_known(coders, site, writes)
     data = _opened(data)
     if not isinstance(data, Store | Mapping):
         raise InputError("A set reads several sites. Give a store, or a dict of tensors by site.")
-    if missing := [name for name in coders.sites if spelt_as_in(data, name) not in data]:
+    needed = coders.sites[:: 2 if inputs_only else 1]
+    if missing := [name for name in needed if spelt_as_in(data, name) not in data]:
         raise InputError(
             f"There are no rows for {len(missing)} of this set's sites, such as {missing[0]!r}. "
             "Collect them all, with sites=coders.sites."
         )
-    layers = [fit(layer, data, positions=positions) for layer in coders]
-    fitted = Fitted([one.reads[0] for one in layers], [one.writes[0] for one in layers])
+    layers = [fit(layer, data, positions=positions, inputs_only=inputs_only) for layer in coders]
+    fitted = Fitted([one.reads[0] for one in layers], [p for one in layers for p in one.writes[:1]])
     _check_lengths(fitted.reads)
     return fitted
 

@@ -165,7 +165,8 @@ def _measure(file: Path) -> tuple[int, int]:
 
 def _read(clip: _Clip, rate: int) -> np.ndarray:
     """The mean of the clip's channels, at `rate` samples a second."""
-    signal = import_extra("scipy.signal", "soundfile", "Reading audio")
+    from scipy import signal
+
     with _opened(clip.file) as sound:
         # An MP3 decoder is wrong for a moment after a seek, so start a second early.
         early = min(clip.start, sound.samplerate)
