@@ -256,3 +256,25 @@ def test_list_sites_changes_nothing():
     assert (model.training, model.twice.training) == (True, False)
     assert model.norm.num_batches_tracked == 0
     assert not leftovers(model)
+
+
+def test_every_step_is_kept_in_order_with_its_gradient():
+    model, xs = nn.Sequential(nn.Linear(3, 2), nn.Identity()), torch.randn(3, 4, 3)
+    with hl.capture(model, ["0", "0:grad_output"], steps=True) as cache:
+        assert not cache
+        sum(n * model(x).sum() for n, x in enumerate(xs)).backward()
+    assert all(map(torch.equal, cache["0"], map(model, xs)))
+    assert [step.unique().item() for step in cache["0:grad_output"]] == [0, 1, 2]
+
+
+def test_an_encoder_has_one_step_of_generation_and_its_decoder_many():
+    import transformers
+
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=20, decoder_start_token_id=0, **sizes)
+    model, ids = transformers.T5ForConditionalGeneration(config).eval(), torch.tensor([[3, 4, 5]])
+    options = {"output_logits": True, "return_dict_in_generate": True, "min_new_tokens": 4}
+    with hl.capture(model, ["encoder.block.0", "lm_head"], steps=True) as cache:
+        result = model.generate(ids, max_new_tokens=4, **options)
+    assert [step.shape for step in cache["encoder.block.0"]] == [(1, 3, 8)]
+    assert torch.equal(torch.cat(cache["lm_head"], 1), torch.stack(result.logits, 1))

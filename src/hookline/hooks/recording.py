@@ -28,9 +28,17 @@ class _Cut(EarlyStoppingException):
 
 class Recorder(SiteHooks):
     def __init__(
-        self, model: ModelLike, patterns: Any, *, stop: bool = False, whole: bool = False
+        self,
+        model: ModelLike,
+        patterns: Any,
+        *,
+        stop: bool = False,
+        whole: bool = False,
+        steps: bool = False,
     ) -> None:
         super().__init__(model, patterns)
+        self._steps = steps
+        self._passes: dict[Pass, None] = {}  # With `steps`, all that came to a site, in order.
         self._stop, self._whole, self._detach = stop, whole, True
         # A cut pass would hide a second call of a site, so one whole pass comes first.
         self._calls_known = all(site.call is not None for site in self.sites)
@@ -44,12 +52,16 @@ class Recorder(SiteHooks):
         """The site's value in the latest pass, or None."""
         if self.latest is None or not self.latest.has(name):
             return None
-        shares = self.latest.kept[name]
-        if WHOLE not in shares:
-            order = sorted(shares)
-            whole = values.join([shares[share] for share in order], order[0].dim)
-            shares = self.latest.kept[name] = {WHOLE: whole}
-        return shares[WHOLE]
+        return _joined(self.latest, name)
+
+    def passes_with(self, name: str) -> list[Pass]:
+        """Those that are kept and have a value at the site."""
+        kept = self._passes if self._steps else [self.latest]
+        return [one for one in kept if one is not None and one.has(name)]
+
+    def value_in(self, passes: list[Pass], name: str) -> Any:
+        found = [_joined(one, name) for one in passes]
+        return found if self._steps else found[0]
 
     def _register(self) -> Iterator[Removable]:
         yield from super()._register()
@@ -57,6 +69,8 @@ class Recorder(SiteHooks):
             yield MethodHook(self.model, "forward", self._forward_until_cut)
 
     def _visit(self, site: Site, carried: Any, current: Pass | None, share: Share) -> Any:
+        if self._steps and current is not None:
+            self._passes[current] = None
         if site.is_gradient:
             keep = None if current is None else partial(self._keep, site, current, share)
             return self._taps.tap(site, carried, keep)
@@ -84,7 +98,8 @@ class Recorder(SiteHooks):
             _recorders.add(self)
 
     def _finished(self, current: Pass) -> None:
-        for site in self.sites:
+        # A list of steps cannot pass an earlier value off as this pass's, so a site may miss some.
+        for site in () if self._steps else self.sites:
             ran = current.calls[site.name, 0] > (site.call or 0)
             if not (ran if site.is_gradient else current.has(site.name)):
                 raise InputError(self.absence(site, current))
@@ -106,6 +121,15 @@ class Recorder(SiteHooks):
         return self._calls_known and all(current.has(site.name) for site in self.sites)
 
 
+def _joined(one: Pass, name: str) -> Any:
+    shares = one.kept[name]
+    if WHOLE not in shares:
+        order = sorted(shares)
+        whole = values.join([shares[share] for share in order], order[0].dim)
+        shares = one.kept[name] = {WHOLE: whole}
+    return shares[WHOLE]
+
+
 def _may_cut() -> bool:
     thread = threading.get_ident()
     with _recorders_lock:
@@ -115,8 +139,8 @@ def _may_cut() -> bool:
     )
 
 
-class Captured(Mapping[str, Tensor]):
-    """Site -> its value in the latest pass. Each pass makes new tensors, so they can be kept."""
+class Captured(Mapping[str, Any]):
+    """Site -> its value in the latest pass, or its list of steps. Later passes change neither."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -125,12 +149,12 @@ class Captured(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._sites:
             raise NotFoundError(f"{name!r} is not among the sites {values.listed(self._sites)}.")
-        if name not in self:
+        if not (passes := self._recorder.passes_with(name)):
             raise NotFoundError(self._recorder.absence(self._sites[name], self._recorder.latest))
-        return self._recorder.read(name)
+        return self._recorder.value_in(passes, name)
 
     def __contains__(self, name: Any) -> bool:
-        return self._recorder.latest is not None and self._recorder.latest.has(name)
+        return bool(self._recorder.passes_with(name))
 
     def __iter__(self) -> Iterator[str]:
         return (name for name in self._sites if name in self)
@@ -144,15 +168,23 @@ class Captured(Mapping[str, Tensor]):
 
 @contextmanager
 def capture(
-    model: ModelLike, sites: str | Iterable[str], *, stop: bool = False, whole: bool = False
+    model: ModelLike,
+    sites: str | Iterable[str],
+    *,
+    stop: bool = False,
+    whole: bool = False,
+    steps: bool = False,
 ) -> Iterator[Captured]:
     """Yield a mapping from each site to a detached copy of its value in the latest call of `model`.
 
     `whole` keeps an entire tuple or dict, not only its main tensor. With `stop`, a call ends once
     every site has run, and returns None. The first call still runs to its end, to prove that no
     site runs twice, unless every site names its call (`@0`).
+
+    With `steps`, a site maps to a list of its values in every call, in order, such as each step of
+    `generate`.
     """
-    recorder = Recorder(model, sites, stop=stop, whole=whole)
+    recorder = Recorder(model, sites, stop=stop, whole=whole, steps=steps)
     if not recorder.sites:
         raise InputError("There are no sites to capture. Name at least one, such as 'layers.0'.")
     with recorder.hooked():
