@@ -76,7 +76,7 @@ class OrdinaryPositions:
             configured_special_ids(model) if skip_tokens is None else list(skip_tokens)
         )
         self.inputs: dict[str, Tensor] = {}
-        self.seen = 0
+        self.seen, self.is_recurrent = 0, False
         self._noted_by: nn.Module | None = None
 
     @contextmanager
@@ -102,6 +102,7 @@ class OrdinaryPositions:
         self.inputs, self._noted_by = tensors, module
         # Count now: by the time the site runs, earlier layers have added this pass to the cache.
         self.seen = cached_tokens(inputs)
+        self.is_recurrent = inputs.get("cache_params") is not None
 
     def _was_handed_down(self, module: nn.Module, tensors: dict[str, Tensor]) -> bool:
         """Whether the module was given the embeddings of the ids that were noted last."""
@@ -150,6 +151,10 @@ class OrdinaryPositions:
             elif len(x) == tokens.shape[:2].numel() and (self.readers or tokens.shape[1] > 1):
                 # Routers, and OPT's MLP, merge the batch and position axes.
                 return self.chosen(x.unflatten(0, tokens.shape[:2])).flatten()
+        return self._all_rows(x)
+
+    def _all_rows(self, x: Tensor) -> Tensor:
+        """The choice among rows that are not known to be tokens."""
         return x.new_ones(len(x), dtype=torch.bool)
 
     def _places(self, x: Tensor) -> Tensor:

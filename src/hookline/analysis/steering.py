@@ -1,39 +1,42 @@
 """`steer`: splice a coder into a model, and edit its latents or any direction."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from numbers import Real
-from typing import Any, NamedTuple
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hookline import models
+from hookline._arguments import as_list
 from hookline._files import PathLike
 from hookline.analysis.attaching import Attachment, attach, latent_number
+from hookline.analysis.edits import Amounts, Edit, Target, as_direction, edits_of, is_vector
+from hookline.analysis.numbering import is_number
 from hookline.analysis.positions import OrdinaryPositions
+from hookline.analysis.prompt_positions import Named, PromptPositions
 from hookline.analysis.splice import Splice, splice
-from hookline.coders import AnyCoder, Coder, Crosscoder, Transcoders
+from hookline.coders import AnyCoder, Coder, Crosscoder, Transcoder, Transcoders
 from hookline.coders.applying import as_coder, check_whole
 from hookline.data.tokens import special_ids
 from hookline.errors import InputError
 from hookline.hooks.paths import ModelLike, as_module
-
-Target = Any  # A latent's number, a set's (layer, latent), or a direction of shape (width,).
-Amounts = Mapping[Target, float] | Iterable[tuple[Target, float]]
+from hookline.hooks.sites import expand_sites
+from hookline.probes import Probe
 
 
 @contextmanager
 def steer(
     model: ModelLike,
-    sae: AnyCoder | PathLike | None = None,
-    site: str | None = None,
+    sae: AnyCoder | Probe | PathLike | None = None,
+    site: str | Iterable[str] | None = None,
     *,
     writes: str | None = None,
     add: Amounts = (),
     clamp: Amounts = (),
     ablate: Iterable[Target] = (),
+    positions: Named | None = None,
     error_term: bool = True,
     skip_first: bool = True,
     skip_tokens: Iterable[int] | None = None,
@@ -41,15 +44,21 @@ def steer(
     """Within the block, every pass of `model` is edited at the sites that the coder writes.
 
     Args:
-        sae: Any coder, or a set of transcoders. A crosscoder edits its sites in this model.
-        site: The site that the coder reads, by default its own. For a crosscoder, the only one to
-            edit: its name, or its number and name as in "1/layers.3".
+        sae: Any coder, a set of transcoders, or a probe. A crosscoder edits its sites in this
+            model.
+        site: The site that the coder or probe reads, by default its own. Given several, or a glob,
+            each gets the same edits. For a crosscoder, those to edit: a name, or a number and a
+            name as in "1/layers.3".
         writes: The site that a transcoder predicts, by default its own.
         add: Amounts to add, by target. A target is a latent's number, (layer, latent) in a set, or
-            a vector such as a probe's direction, which needs no coder and counts in multiples of
-            itself.
+            a probe's label. It may also be a vector, which needs no coder and counts in multiples
+            of itself, or a probe that has one direction. An amount that is a tensor is read anew
+            in each pass, and gets gradients.
         clamp: Values to hold targets at.
         ablate: Targets to hold at zero.
+        positions: The only ones to edit, as numbers and slices. They count a sequence's tokens
+            from 0, without padding, and negative ones count from the end of the prompt. A number
+            overrides `skip_first` and `skip_tokens`, and a slice does not.
         error_term: Keep what the coder fails to reconstruct, so that only the edits change
             anything. Without it the model goes on from the reconstruction.
         skip_first: Leave each sequence's first position alone. Collection leaves it out, and in
@@ -59,57 +68,69 @@ def steer(
     """
     if skip_tokens is None and isinstance(model, models.LoadedModel) and model.kind == "text":
         skip_tokens = model.tokenizer and special_ids(model.tokenizer)
-    coder = None if sae is None else as_coder(sae)
-    sites = attach(model, coder, site, writes)
-    edits = [_Edit(target, amount, False) for target, amount in _pairs(add, "add")]
-    edits += [_Edit(target, value, True) for target, value in _pairs(clamp, "clamp")]
-    edits += [_Edit(target, 0.0, True) for target in _targets(ablate, coder)]
-    change, module = _Change(coder, sites, edits, error_term), as_module(model)
-    positions = OrdinaryPositions(module, sites.written[0], skip_first, skip_tokens)
-    with splice(module, coder, change, positions, reads=sites.reads, writes=sites.writes):
+    skipped = skip_first, None if skip_tokens is None else list(skip_tokens)
+    named = positions if not isinstance(positions, Iterator) else list(positions)
+    probe = sae if isinstance(sae, Probe) else None
+    coder = None if sae is None or isinstance(sae, Probe) else as_coder(sae)
+    edits, module = edits_of(add, clamp, ablate, coder), as_module(model)
+    if site is None and coder is None:
+        site = _site_of_probes([probe, *(one.target for one in edits)])
+    edits = [one._replace(target=_from_probe(one.target, probe)) for one in edits]
+    with ExitStack() as stack:
+        for name in _each_site(module, coder, site):
+            sites = attach(model, coder, name, writes)
+            change, first = _Change(coder, sites, edits, error_term), sites.written[0]
+            if named is None:
+                where = OrdinaryPositions(module, first, *skipped)
+            else:
+                where = PromptPositions(module, first, *skipped, named)
+            stack.enter_context(
+                splice(module, coder, change, where, reads=sites.reads, writes=sites.writes)
+            )
         yield
 
 
-class _Edit(NamedTuple):
-    target: Target
-    amount: float
-    holds: bool  # Whether `amount` replaces the target's value, or is added to it.
+def _each_site(module: nn.Module, coder: AnyCoder | None, site: Any) -> list[str | None]:
+    """With globs expanded, and each site once, under either of its names."""
+    if site is None or isinstance(coder, Transcoders):
+        return [site]
+    found: dict[str, str] = {}
+    for pattern in as_list(site):
+        is_numbered = isinstance(coder, Crosscoder) and re.match(r"\d+/", str(pattern))
+        for name in [pattern] if is_numbered else expand_sites(module, pattern):
+            found.setdefault(name.removesuffix(":output"), name)
+    if not found:
+        raise InputError("site is empty. Name one or more, such as 'transformer.h.2'.")
+    if len(found) > 1 and isinstance(coder, Transcoder):
+        raise InputError(
+            f"A transcoder reads one site, and {site!r} matches {len(found)} sites. Name one, or "
+            "steer with a set of transcoders."
+        )
+    return list(found.values())
 
 
-def _pairs(amounts: Amounts, name: str) -> list[tuple[Target, float]]:
-    try:
-        pairs = amounts.items() if isinstance(amounts, Mapping) else amounts
-        checked = [(target, float(amount)) for target, amount in pairs]
-    except (TypeError, ValueError):
-        raise InputError(f"{name} maps each target to a number, as in {{12: 8.0}}.") from None
-    if not all(math.isfinite(amount) for _, amount in checked):
-        raise InputError(f"{name} holds an amount that is NaN or infinite. Give finite numbers.")
-    return checked
+def _site_of_probes(candidates: list[Any]) -> str | None:
+    sites = {one.site for one in candidates if isinstance(one, Probe)}
+    if len(sites) > 1:
+        raise InputError(
+            f"These probes are of different sites: {sorted(sites)}. Give each a steer block of "
+            "its own, or name the site for all."
+        )
+    return sites.pop() if sites else None
 
 
-def _targets(ablate: Any, coder: AnyCoder | None) -> list[Target]:
-    """A lone latent or vector stands for a list of one."""
-    is_pair = isinstance(coder, Transcoders) and isinstance(ablate, tuple) and _is_pair(ablate)
-    return [ablate] if is_pair or _is_vector(ablate) or _is_number(ablate) else list(ablate)
-
-
-def _is_number(target: Target) -> bool:
-    return isinstance(target, Real) or getattr(target, "ndim", None) == 0
-
-
-def _is_pair(target: tuple) -> bool:
-    return len(target) == 2 and all(map(_is_number, target))
-
-
-def _is_vector(target: Target) -> bool:
-    return getattr(target, "ndim", None) == 1 and torch.as_tensor(target).is_floating_point()
+def _from_probe(target: Target, probe: Probe | None) -> Target:
+    """The direction that a probe, or a label of `probe`, stands for."""
+    if isinstance(target, Probe):
+        return target.direction()
+    return target if probe is None or is_vector(target) else probe.direction(target)
 
 
 class _Change:
     """The rewrite of a site's rows (n, width): latents are edited first, then directions."""
 
     def __init__(
-        self, coder: AnyCoder | None, sites: Attachment, edits: list[_Edit], error_term: bool
+        self, coder: AnyCoder | None, sites: Attachment, edits: list[Edit], error_term: bool
     ) -> None:
         if isinstance(coder, Coder) and coder.config.n_components is not None:
             raise InputError("This SAE has several components. Steer with an SAE of one site.")
@@ -120,11 +141,11 @@ class _Change:
         if coder is not None and not error_term:
             check_whole(coder, "Steer with")
         self.error_term = error_term
-        self.latents: dict[int, _Edit] = {}
-        self.directions: list[_Edit] = []
+        self.latents: dict[int, Edit] = {}
+        self.directions: list[Edit] = []
         for one in edits:
             if not _names_a_latent(one.target, coder):
-                self.directions.append(_direction(one))
+                self.directions.append(as_direction(one))
             elif coder is None:
                 raise InputError(
                     f"Editing latent {one.target} needs an SAE or another coder. Pass one, or "
@@ -146,7 +167,7 @@ class _Change:
     def __call__(self, at: Splice) -> Tensor:
         x = at.outputs
         edits = {number: one for number, one in self.latents.items() if at.is_written_by(number)}
-        amounts = x.new_tensor([one.amount for one in edits.values()]).repeat(len(x), 1)
+        amounts = _amounts(edits.values(), x).repeat(len(x), 1)
         # Only the blocks with a latent to hold are encoded.
         if held := {place: n for place, (n, one) in enumerate(edits.items()) if one.holds}:
             amounts[:, list(held)] -= at.activations(list(held.values()))
@@ -165,13 +186,21 @@ class _Change:
             vectors = torch.stack([one.target.to(x) for one in held])
             # A row's product with a gauge is how many times it holds that vector.
             gauges = vectors / vectors.square().sum(1, keepdim=True)
-            missing = x.new_tensor([one.amount for one in held]) - x @ gauges.T
+            missing = _amounts(held, x) - x @ gauges.T
             x = x + missing @ torch.linalg.pinv(gauges).T
-        return sum((one.amount * one.target.to(x) for one in self.directions if not one.holds), x)
+        added = [one for one in self.directions if not one.holds]
+        amounts = zip(_amounts(added, x), added, strict=True)
+        return sum((amount * one.target.to(x) for amount, one in amounts), x)
+
+
+def _amounts(edits: Iterable[Edit], like: Tensor) -> Tensor:
+    """(edits,), built anew in each pass, so that it follows an optimiser's steps."""
+    each = [torch.as_tensor(one.amount, dtype=like.dtype, device=like.device) for one in edits]
+    return torch.cat([like.new_empty(0), *(one.reshape(1) for one in each)])
 
 
 def _names_a_latent(target: Target, coder: AnyCoder | None) -> bool:
-    return not _is_vector(target) if isinstance(coder, Transcoders) else _is_number(target)
+    return not is_vector(target) if isinstance(coder, Transcoders) else is_number(target)
 
 
 def _check_code_is_known(sites: Attachment) -> None:
@@ -187,16 +216,3 @@ def _check_code_is_known(sites: Attachment) -> None:
         f"its sites, and {reason}. Use add, {remedy}or ablate the latent's direction as a vector: "
         "crosscoder.split(crosscoder.directions[latent]) has one for each site."
     )
-
-
-def _direction(one: _Edit) -> _Edit:
-    try:
-        vector = torch.as_tensor(one.target)
-    except (TypeError, ValueError, RuntimeError):
-        vector = torch.empty(0)
-    if vector.ndim != 1 or not vector.isfinite().all() or not vector.any():
-        raise InputError(
-            "A target is a latent's number or a finite vector that is not zero, such as "
-            f"probe.direction(label), but one is a {type(one.target).__name__} that is neither."
-        )
-    return one._replace(target=vector)

@@ -13,7 +13,6 @@ from hookline.cli._shared import (
     Device,
     Json,
     ModelDtype,
-    ReadSite,
     Seed,
     TrustRemoteCode,
     WrittenSite,
@@ -48,7 +47,16 @@ def steer(
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.7,
     seed: Seed = 0,
     model: OwnModel = None,
-    site: ReadSite = None,
+    site: Annotated[
+        list[str] | None, _option("SITE", "A site or a glob to read, in place of the coder's own.")
+    ] = None,
+    position: Annotated[
+        list[str] | None,
+        _option(
+            "POSITION",
+            "Edit only here: 3, -1 for the prompt's last token, or a slice such as -1: or 2:5.",
+        ),
+    ] = None,
     writes: WrittenSite = None,
     model_dtype: ModelDtype = None,
     device: Device = None,
@@ -60,41 +68,51 @@ def steer(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Print plain and steered text side by side."""
+    from hookline.analysis.numbering import as_text
+    from hookline.coders.labels import labelled
     from hookline.data.tokens import wrapping
     from hookline.parallel import training_device
 
     if not is_first_rank():
         return
     sent = as_sent(prompt, chat, system)
-    coder, origin, target = _open(source, model, site)
+    first = site[0] if site else None
+    coder, origin, target = _open(source, model, first)
     edits: dict[str, Any] = {
         "add": [_split(text, "--add", target) for text in add or ()],
         "clamp": [_split(text, "--clamp", target) for text in clamp or ()],
         "ablate": [target(text) for text in ablate or ()],
+        "positions": [_position(text) for text in position] if position else None,
     }
-    site = site or (origin.site if coder is None else None)
+    sites = site if site and len(site) > 1 else first or (origin.site if coder is None else None)
     loading = {"device": device, "dtype": model_dtype, "trust_remote_code": trust_remote_code}
-    loaded = load_own_model(source, origin, model, site, **loading)
+    loaded = load_own_model(source, origin, model, first, **loading)
     options: dict[str, Any] = {"max_new_tokens": tokens, "temperature": temperature, "seed": seed}
     coder = None if coder is None else coder.to(training_device(loaded.device))
     if chat:
         # Turn markers are steered, since collection keeps them.
         edits["skip_tokens"] = wrapping(loaded.need_tokenizer())[0]
-    with hl.steer(loaded, coder, site, writes=writes, error_term=error_term, **edits):
+    with hl.steer(loaded, coder, sites, writes=writes, error_term=error_term, **edits):
         steered = loaded.generate(sent, **options)
     plain = loaded.generate(sent, **options)
 
     asked = {"add": add or [], "clamp": clamp or [], "ablate": ablate or []}
-    changes = [f"{kind} {text}" for kind, texts in asked.items() for text in texts]
+    # Each edit as it was typed, and the label of its latent.
+    typed = [f"{kind} {text}" for kind, texts in asked.items() for text in texts]
+    targets = [*(one for one, _ in edits["add"] + edits["clamp"]), *edits["ablate"]]
+    labels = [None if coder is None else coder.labels.get(one) for one in targets]
+    changes = list(map(labelled, typed, labels))
     changes += [] if error_term else ["no error term"]
     if not changes:
         say("Nothing was edited, so the texts are the same. Try --add, --clamp or --ablate.")
     if as_json:
         texts = {"prompt": prompt, "plain": plain, "steered": steered}
-        place = {"model": loaded.name, "site": site or origin.site}
-        print_json({**place, **texts, **asked, "error_term": error_term})
+        place = {"model": loaded.name, "site": sites or origin.site, "positions": position}
+        named = {as_text(one): label for one, label in zip(targets, labels, strict=True) if label}
+        print_json({**place, **texts, **asked, "labels": named, "error_term": error_term})
     else:
-        heading = f"Steered ({', '.join(changes) or 'no edit'})"
+        where = f" at {', '.join(position)}" if position else ""
+        heading = f"Steered ({', '.join(changes) or 'no edit'}){where}"
         _print_side_by_side(f"{prompt}\n\n" if chat else prompt, {"Plain": plain, heading: steered})
 
 
@@ -130,6 +148,18 @@ def _latent(text: str) -> int:
         return int(text)
     except ValueError:
         raise InputError(f"{text!r} is not a latent. Give its number, as in the report.") from None
+
+
+def _position(text: str) -> int | slice:
+    try:
+        if ":" not in text:
+            return int(text)
+        start, stop = (int(end) if end else None for end in text.split(":"))
+    except ValueError:
+        raise InputError(
+            f"Cannot read --position {text!r}. Give a number, or a slice such as 2:5 or -1:."
+        ) from None
+    return slice(start, stop)
 
 
 def _split(text: str, option: str, target: Callable[[str], Any]) -> tuple[Any, float]:
