@@ -104,6 +104,11 @@ def note(reason: str) -> None:
     warnings.warn(reason, HooklineWarning, stacklevel=2)
 
 
+def without_folders(name: str) -> str:
+    """Shorten absolute paths to their last part, since the page will be read on other machines."""
+    return ", ".join(Path(one).name if Path(one).is_absolute() else one for one in name.split(", "))
+
+
 def to_base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
 

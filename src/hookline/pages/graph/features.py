@@ -12,7 +12,7 @@ from hookline.pages.promoted import promoted
 from hookline.parallel import training_device
 from hookline.store import Store
 
-EXAMPLES = 8
+EXAMPLES = 6
 
 
 def describe(

@@ -11,8 +11,7 @@ from hookline.analysis.graphs.graph import EDGE_THRESHOLD, Graph
 from hookline.coders import Transcoders
 from hookline.errors import InputError
 from hookline.pages.graph import features, stops
-from hookline.pages.page import LARGEST_INLINE_BYTES, Page
-from hookline.pages.report.overview import without_folders
+from hookline.pages.page import LARGEST_INLINE_BYTES, Page, without_folders
 from hookline.store import Store
 
 GRAPH = Page("graph", ("data", "state", "layout", "drawing", "overview", "detail", "main"))

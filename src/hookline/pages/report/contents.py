@@ -18,8 +18,7 @@ from hookline.analysis.passages import by_token, read_passages
 from hookline.analysis.picks import BEFORE, BINS
 from hookline.data import PatchViewer
 from hookline.errors import HooklineError
-from hookline.pages.page import note, to_base64
-from hookline.pages.report.overview import without_folders
+from hookline.pages.page import note, to_base64, without_folders
 from hookline.store import Store
 from hookline.store.reader import has_text
 

@@ -15,7 +15,7 @@ from hookline.coders import AnyCoder, Crosscoder, Transcoder, Transcoders
 from hookline.coders.fitting import Part, stores_of
 from hookline.coders.kinds import blocks_of
 from hookline.pages.axes import shorten
-from hookline.pages.page import note
+from hookline.pages.page import note, without_folders
 from hookline.pages.plots import histogram_plot, line_plot
 
 _PLOT_SIZE = (340, 196)
@@ -59,11 +59,6 @@ def describe(
         "densities": _densities(examples),
         "relative_norms": comparison and _relative_norms(comparison, site_names(coder, reads)),
     }
-
-
-def without_folders(name: str) -> str:
-    """Shorten absolute paths to their last part, since the page will be read on other machines."""
-    return ", ".join(Path(one).name if Path(one).is_absolute() else one for one in name.split(", "))
 
 
 def site_names(coder: AnyCoder, reads: Sequence[Part]) -> list[str]:

@@ -21,9 +21,14 @@ const edgeAt = (target, source) => target.place * nodes.length + source.place;
 const weightOf = (target, source) => (hasInputs(target) ? data.weights[edgeAt(target, source)] : 0);
 const isLeftAt = (stop, node) => Boolean((data.nodeStops[node.place] >> stop) & 1);
 
-const signed = (value) => (value === null ? "–" : (value < 0 ? "−" : "+") + rounded(Math.abs(value), 2));
+const sized = (value) => (Math.abs(value) < 10 ? Math.abs(value).toPrecision(2) : Math.abs(value).toFixed(0));
+const signed = (value) => (value < 0 ? "−" : "+") + sized(value);
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
-const tokenText = (text) => visible(text.trim() ? text.replace(/^ /, "") : text.replaceAll(" ", "␣")) || "…";
+
+function tokenText(text) {
+  const blank = () => text.replace(/ {4,}/g, (run) => `␣×${run.length}`).replaceAll(" ", "␣");
+  return visible(text.trim() ? text.replace(/^ /, "") : blank()) || "…";
+}
 
 // Side 0 is the promoted tokens, and side 1 the suppressed ones.
 const effectsOf = (node, side) => packedEffects(effects, latentIndex.get(node.latent), side);
@@ -38,12 +43,20 @@ function firesOn(node) {
   return texts.toSorted((a, b) => times(b) - times(a))[0];
 }
 
+// A logit of the graph that a feature promotes, or else its first token if that can be read.
+function says(node) {
+  const texts = effectsOf(node, 0).map((token) => token.text);
+  const logit = nodes.find((other) => other.kind === "logit" && texts.includes(other.label));
+  return logit?.label ?? (/^\s*$|^<\d+>$/.test(texts[0]) ? undefined : texts[0]);
+}
+
 // A number tells a reader nothing, so a feature without a label is shown by a token. Early features
 // are mostly about what they read, and late ones at the prompt's end about what comes next.
 function guessAt(node) {
   const speaks = node.position === data.tokens.length - 1 && 2 * node.layer >= data.layers;
+  const said = effects && speaks && says(node);
+  if (said) return `→ ${tokenText(said)}`;
   const read = examples && firesOn(node);
-  if (effects && (speaks || !read) && 2 * node.layer >= data.layers) return `→ ${tokenText(effectsOf(node, 0)[0].text)}`;
   return read ? `“${tokenText(read)}”` : node.latent;
 }
 

@@ -1,7 +1,5 @@
 // The panel for one node or group.
 
-const [FIRST_ROWS, MORE_ROWS] = [5, 25];
-
 // [{ other, weight }] for every node or group that feeds `thing`, or that it feeds, largest first.
 function neighbours(thing, side) {
   const members = membersOf(thing);
@@ -17,18 +15,8 @@ function neighbours(thing, side) {
 
 function edgeList(thing, side, title, hint) {
   const all = neighbours(thing, side);
-  if (!all.length) return null;
-  const rows = (start, count) =>
-    all.slice(start, start + count).map(({ other, weight }) => nodeRow(other, weight / Math.abs(all[0].weight), signed(weight)));
-  const list = element("div", {}, rows(0, FIRST_ROWS));
-  const more = element("button.more", {}, `More of ${whole(all.length)}`);
-  more.onclick = () => {
-    const added = rows(list.children.length, MORE_ROWS);
-    list.append(...added);
-    added[0].focus({ preventScroll: true });
-    more.hidden = list.children.length === all.length;
-  };
-  return section(side, title, hint, list, all.length > FIRST_ROWS && more);
+  const row = ({ other, weight }) => nodeRow(other, weight / Math.abs(all[0].weight), signed(weight));
+  return all.length > 0 && section(side, title, hint, ...growingList(all, row));
 }
 
 // A text field that applies its value on Enter, or on being left.
@@ -36,12 +24,15 @@ function field(id, label, value, apply, attributes = {}) {
   const input = element("input", { id, value, placeholder: label, "aria-label": label, dir: "auto", autocomplete: "off", ...attributes });
   input.onchange = () => {
     apply(input.value.trim());
-    // Redrawing the panel now would swallow the click or the Tab that left this field.
-    update({ panel: false });
+    // Redrawing what a click or a Tab is on its way to would swallow that click or Tab.
+    const show = () => update({ panel: false });
+    if (document.body.matches(":active")) addEventListener("click", show, { once: true });
+    else show();
   };
-  input.onkeydown = ({ key, isComposing }) => {
-    if (isComposing || (key !== "Enter" && key !== "Escape")) return;
-    if (key === "Escape") input.value = input.defaultValue;
+  input.onkeydown = (event) => {
+    if (event.isComposing || (event.key !== "Enter" && event.key !== "Escape")) return;
+    event.preventDefault();
+    if (event.key === "Escape") input.value = input.defaultValue;
     input.blur();
     update();
     entryBox().button.focus();
@@ -77,20 +68,16 @@ function factsOf(thing) {
 }
 
 function ablationOf({ predicted, measured, probability }) {
+  const change = (fall) => [fall < 0 ? "rises by " : "falls by ", element("b", {}, sized(fall))];
   return element(
     "p.ablation",
     {},
-    "Without it the logit of ",
-    chip(answer.label),
-    " falls by ",
-    element("b", {}, signed(measured).replace("+", "")),
-    ` in the real model (predicted: ${signed(predicted).replace("+", "")}), and its probability is ${percent(probability)}.`,
+    ["Without it, the real logit of ", chip(answer.label), " ", ...change(measured)],
+    ` (probability ${percent(probability)}). In the graph it `,
+    change(predicted),
+    ".",
   );
 }
-
-const effectPanels = (node) => effectSections([0, 1].map((side) => effectsOf(node, side)));
-
-const examplePanel = (node) => exampleSection(examplesOf(node));
 
 function detail(thing) {
   const isFeature = thing.kind === "feature";
@@ -110,10 +97,10 @@ function detail(thing) {
     thing.kind === "error" && element("p.lead", {}, "What the transcoder misses of this MLP's output. The graph cannot say what caused it."),
     thing.ablation && ablationOf(thing.ablation),
     thing.members && section("members", "Members", "", thing.members.toSorted(byImportance).map((node) => nodeRow(node, 0))),
+    isFeature && examples && exampleSection(examplesOf(thing)),
     edgeList(thing, "inputs", "Inputs", "what each adds to it"),
     edgeList(thing, "outputs", "Outputs", "what it adds to each"),
-    isFeature && effects && effectPanels(thing),
-    isFeature && examples && examplePanel(thing),
+    isFeature && effects && effectSections([0, 1].map((side) => effectsOf(thing, side))),
   ];
 }
 

@@ -1,8 +1,8 @@
 // The picture: boxes as buttons, over edges as curves. Only the strongest edges are drawn, until
 // the pointer or the selection lights those of one box.
 
-const EDGES_FOR_EACH_BOX = 1.5;
-const [MOST_EDGES, MOST_LIT] = [240, 16];
+const [FEWEST_EDGES, MOST_EDGES, MOST_LIT] = [36, 150, 12];
+const [MAIN_BOXES, SCROLL_BAR] = [40, 10];
 
 // `weights` and `scores` are (boxes, boxes), with a row for each target.
 const picture = { key: null, boxes: [], boxOf: new Map(), weights: null, scores: null, marked: [] };
@@ -25,6 +25,7 @@ function makeBox(thing) {
     lead,
     kind: thing.kind ?? "group",
     caption: captionOf(thing),
+    figure: thing.members ? String(members.length) : thing.kind === "logit" && percent(thing.probability),
     importance: sum(members.map((node) => node.importance)),
     isChosen: isPinned(lead) || state.names.has(lead),
   };
@@ -61,12 +62,12 @@ const strongest = (edges, count) =>
 
 function strongEdges() {
   const { boxes, scores } = picture;
-  const count = Math.min(Math.round(boxes.length * EDGES_FOR_EACH_BOX), MOST_EDGES);
+  const count = Math.min(Math.max(boxes.filter((box) => !isEnd(box)).length, FEWEST_EDGES), MOST_EDGES);
   const least = scores.filter((score) => score > 0).sort().at(-count) ?? 0;
   const edges = new Set();
   scores.forEach((score, edge) => score > 0 && score >= least && edges.add(edge));
   // Each of the main boxes shows where it comes from and where it leads, however weakly.
-  for (const box of boxes.slice(0, MOST_EDGES / 3)) {
+  for (const box of boxes.filter((one) => !isEnd(one)).slice(0, MAIN_BOXES)) {
     for (const edge of [...strongest(edgesInto(box), 1), ...strongest(edgesOutOf(box), 1)]) edges.add(edge);
   }
   return strongest([...edges], Infinity);
@@ -74,11 +75,13 @@ function strongEdges() {
 
 // `edges` come with the strongest first, and that one is drawn last.
 function curves(edges) {
+  // One edge can outweigh all the others, which would then be too faint to compare.
+  const full = picture.scores[edges[Math.floor(edges.length / 20)]];
   return edges.toReversed().map((edge) => {
     const [source, target] = endsOf(edge);
     const [from, to] = [source.y - (source.isDot ? 0 : 9), target.y + (target.isDot ? 0 : 9)];
     const bend = Math.max(Math.abs(from - to) * 0.45, 14);
-    const size = Math.sqrt(picture.scores[edge] / picture.scores[edges[0]]);
+    const size = Math.min(picture.scores[edge] / full, 1) ** 0.75;
     return svgElement("path", {
       class: picture.weights[edge] < 0 ? "lowers" : "raises",
       d: `M${source.x} ${from}C${source.x} ${from - bend} ${target.x} ${to + bend} ${target.x} ${to}`,
@@ -90,8 +93,7 @@ function curves(edges) {
 }
 
 function button(box, largest) {
-  const { kind, lead, members, caption } = box;
-  const extra = kind === "logit" ? percent(lead.probability) : kind === "group" && String(members.length);
+  const { kind, lead, members, caption, figure } = box;
   const meaning = kind === "group" ? `Group of ${members.length}` : `${titleOf(lead)}, ${whereIs(lead)}`;
   const classes = [kind, box.isDot && "dot", lead === answer && "answer", isPinned(lead) && "pinned"];
   box.button = element(
@@ -106,14 +108,17 @@ function button(box, largest) {
       "--width": `${box.width}px`,
       "--size": Math.min(Math.sqrt(box.importance / largest), 1).toFixed(2),
     },
-    !box.isDot && [element("bdi", {}, caption), extra && element("small", {}, extra)],
+    !box.isDot && [element("bdi", {}, caption), figure && element("small", {}, figure)],
   );
   return box.button;
 }
 
 function grid({ columns, rows }) {
   const bands = columns.map(({ left, width }) => element("i", { "--x": `${left}px`, "--width": `${width}px` }));
-  const names = [...rows.entries()].map(([layer, y]) => element("span", { "--y": `${y}px` }, `L${layer}`));
+  const names = rows.flatMap(({ y, bottom }, layer) => [
+    element("span", { "--y": `${y}px` }, `L${layer}`),
+    element("hr", { "--y": `${Math.round(bottom)}px` }),
+  ]);
   return [...bands, element("span", { "--y": `${MARGIN.top}px` }, "next"), ...names];
 }
 
@@ -133,7 +138,7 @@ function draw() {
   Object.assign(picture, { key, boxes, boxOf });
   joinBoxes(shown);
 
-  const sheet = layOut(boxes, offsetWidth, offsetHeight - 10);
+  const sheet = layOut(boxes, offsetWidth, offsetHeight - SCROLL_BAR);
   const largest = boxes.find((box) => !isEnd(box) && box.kind !== "error")?.importance || 1;
   const edges = strongEdges();
   Object.assign(byId("sheet").style, { width: `${sheet.width}px`, height: `${sheet.height}px` });

@@ -4,7 +4,7 @@
 const MARGIN = { left: 44, right: 10, top: 24, bottom: 22 };
 const ROOMY = { lane: 25, dot: 17 };
 const DENSE = { lane: 12, dot: 11 };
-const [WIDEST_CAPTION, MOST_CAPTIONS] = [128, 48];
+const [WIDEST_CAPTION, MOST_CAPTIONS, MOST_ROOMY] = [128, 48, 400];
 // Rows take this much of the height at most, so that edges can be followed between them.
 const SHARE_FOR_ROWS = 0.8;
 
@@ -12,9 +12,17 @@ const ruler = document.createElement("canvas").getContext("2d");
 ruler.font = `500 12px ${getComputedStyle(document.body).fontFamily}`;
 const textWidth = (text) => Math.ceil(Math.min(ruler.measureText(text).width, WIDEST_CAPTION));
 
-function captionWidth(box) {
-  const extra = box.kind === "logit" ? percent(box.lead.probability) : box.kind === "group" ? `${box.members.length}` : "";
-  return textWidth(box.caption) + (extra ? textWidth(extra) + 6 : 0) + (box.kind === "token" ? 10 : 16);
+function captionWidth({ kind, caption, figure }) {
+  return textWidth(caption) + (figure ? textWidth(figure) + 5 : 0) + (kind === "token" ? 10 : 15);
+}
+
+// Where the logits are crowded, the least likely give up their probabilities.
+function fitLogits(logits, room) {
+  for (const box of logits.filter((one) => one.lead !== answer).reverse()) {
+    if (sum(logits.map((one) => one.width + 6)) <= room) return;
+    box.figure = "";
+    box.width = captionWidth(box);
+  }
 }
 
 // Deal boxes out to lanes, each to the one that is shortest so far.
@@ -33,8 +41,8 @@ const widthIn = (boxes, lanes) => Math.max(0, ...deal(boxes, lanes).map((lane) =
 // The lanes of each row and the width of each column, with the first `captions` of `ranked` captioned.
 function measure(cells, ranked, captions, size, floors, height) {
   ranked.forEach((box, rank) => {
-    box.isDot = rank >= captions || box.kind === "error";
-    box.width = box.isDot ? size.dot - 3 : box.captionWidth;
+    box.isDot = rank >= captions || (box.kind === "error" && !box.isChosen);
+    box.width = box.isDot ? size.dot - 3 : (box.captionWidth ??= captionWidth(box));
   });
   const lanes = cells.map(() => 1);
   const loads = cells.map((row) => Math.max(...row.map((cell) => sum(cell.map((box) => box.width)))));
@@ -49,12 +57,13 @@ function measure(cells, ranked, captions, size, floors, height) {
 }
 
 function fit(cells, inner, floors, width, height) {
-  const ranked = inner.toSorted((a, b) => (b.kind === "error" ? -1 : b.isChosen) - (a.kind === "error" ? -1 : a.isChosen));
-  const chosen = ranked.filter((box) => box.isChosen && box.kind !== "error").length;
+  const claim = (box) => (box.isChosen ? 2 : box.kind === "error" ? 0 : 1);
+  const ranked = inner.toSorted((a, b) => claim(b) - claim(a));
+  const chosen = ranked.filter((box) => box.isChosen).length;
   // A long prompt scrolls sideways in any case, so it may as well have some captions.
   const room = sum(floors) > width - 160 ? sum(floors) + 320 : width;
   const most = Math.min(ranked.length, Math.max(MOST_CAPTIONS, chosen));
-  for (let captions = most; captions >= chosen && ranked.length <= 400; captions--) {
+  for (let captions = most; captions >= chosen && ranked.length <= MOST_ROOMY; captions--) {
     const plan = measure(cells, ranked, captions, ROOMY, floors, height);
     if (sum(plan.widths) <= room) return plan;
   }
@@ -63,7 +72,7 @@ function fit(cells, inner, floors, width, height) {
 
 // Gives each box its `x`, `y`, `width` and `isDot`. They come with the most important first.
 function layOut(boxes, viewWidth, viewHeight) {
-  for (const box of boxes) box.width = box.captionWidth = captionWidth(box);
+  for (const box of boxes.filter(isEnd)) box.width = captionWidth(box);
   const [tokens, logits] = ["token", "logit"].map((kind) => boxes.filter((box) => box.kind === kind));
   const inner = boxes.filter((box) => !isEnd(box));
   const cells = range(0, data.layers).map(() => data.tokens.map(() => []));
@@ -73,6 +82,7 @@ function layOut(boxes, viewWidth, viewHeight) {
 
   const room = viewWidth - MARGIN.left - MARGIN.right;
   const between = viewHeight - MARGIN.top - MARGIN.bottom - 2 * ROOMY.lane;
+  fitLogits(logits, room);
   const { lanes, widths, size } = fit(cells, inner, floors, room, between);
 
   // Spare width goes mostly to the busy columns, where edges would otherwise lie on one another.
@@ -99,7 +109,7 @@ function layOut(boxes, viewWidth, viewHeight) {
     row.forEach((cell, column) =>
       cell.forEach((lane, n) => spread(lane, columns[column], y + (n - (cell.length - 1) / 2) * size.lane, layer + n)),
     );
-    return y;
+    return { y, bottom: y + (heights[layer] + gap) / 2 };
   });
 
   for (const box of tokens) {

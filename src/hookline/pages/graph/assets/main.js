@@ -25,7 +25,8 @@ function update({ panel = true } = {}) {
 }
 
 function select(thing) {
-  state.selected = thing;
+  // A group may have come apart since its button was drawn.
+  state.selected = thing?.members ? groupNamed(thing.name) : thing;
   update();
   byId("detail").scrollTop = 0;
   selectedBox()?.button.scrollIntoView({ block: "nearest", inline: "nearest" });

@@ -1,5 +1,6 @@
 // The heading, and the panel while nothing is selected: the way in, the validation and the keys.
 
+const [FIRST_ROWS, MORE_ROWS] = [5, 25];
 const SCORES = {
   replacement: "The share of the influence on the logits that starts at tokens, and not at errors",
   completeness: "The share of the nodes' inputs that is not error, weighted by their influence",
@@ -21,7 +22,7 @@ function showHeading() {
     element("div", { title }, element("dt", {}, name), element("dd", {}, ratio(data.scores[name] ?? NaN))),
   );
   byId("scores").append(...scores);
-  const guesses = [examples && "“a” fires on a", effects && "→ b promotes b"];
+  const guesses = [examples && "“x” fires on x", effects && "→ x promotes x"];
   byId("captions").textContent = guesses.filter(Boolean).join(", ");
 }
 
@@ -42,6 +43,19 @@ function nodeRow(thing, size, ...numbers) {
   row.onpointerenter = () => light(picture.boxOf.get(lead) ?? selectedBox());
   row.onpointerleave = () => light(selectedBox());
   return row;
+}
+
+// The first few of `items` as rows, and a button that adds more.
+function growingList(items, rowOf) {
+  const list = element("div", {}, items.slice(0, FIRST_ROWS).map(rowOf));
+  const more = element("button.more", {}, `More of ${whole(items.length)}`);
+  more.onclick = () => {
+    const added = items.slice(list.children.length, list.children.length + MORE_ROWS).map(rowOf);
+    list.append(...added);
+    added[0].focus({ preventScroll: true });
+    more.hidden = list.children.length === items.length;
+  };
+  return [list, items.length > FIRST_ROWS && more];
 }
 
 // Measured effects against predicted ones, on one scale, so that agreement is the diagonal.
@@ -80,9 +94,10 @@ function validationSection() {
     fact(ratio(spearman ?? NaN), "rank correlation", "Spearman's"),
     same_sign !== null && fact(percent(same_sign), "with the right sign"),
   );
-  const rows = ablations
-    .filter(({ node }) => nodeById.has(node))
-    .map(({ node, predicted, measured }) => nodeRow(nodeById.get(node), 0, signed(predicted), signed(measured)));
+  const rows = growingList(
+    ablations.filter(({ node }) => nodeById.has(node)),
+    ({ node, predicted, measured }) => nodeRow(nodeById.get(node), 0, signed(predicted), signed(measured)),
+  );
   const head = element(
     "div.line.head",
     {},

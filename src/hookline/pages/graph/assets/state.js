@@ -69,7 +69,8 @@ function groupWithSelected(node) {
 
 // A group that takes another's name joins it, and one that loses its name comes apart.
 function rename(thing, name) {
-  if (thing.members) {
+  if (thing.members && name && !groupNamed(name)) thing.name = name;
+  else if (thing.members) {
     for (const member of thing.members) joinGroup(member, name);
     state.selected = groupNamed(name);
   } else if (name) state.names.set(thing, name);
