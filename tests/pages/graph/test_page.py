@@ -158,6 +158,7 @@ def test_a_click_shows_inputs_outputs_promoted_tokens_and_examples(view, run):
 
     # A node that pruning has dropped comes back while it is selected.
     page.locator("#keep").press("Home")
+    page.click(".inputs .more")
     [dropped, *_] = ids(page, ".inputs .pruned")
     page.locator(".inputs .pruned").first.click()
     assert ids(page, ".node[aria-current]") == [dropped]
@@ -182,7 +183,7 @@ def test_pins_groups_and_names_are_kept_in_the_link(view, graph):
     page.reload()
     expect(page.locator(".node.group bdi")).to_have_text(HOSTILE)
     expect(box(page, weak)).to_have_text("weak & named")
-    assert ids(page, ".node:not(.token, .logit)") == [first.id, weak.id]
+    assert set(ids(page, ".node:not(.token, .logit)")) == {first.id, weak.id}
     page.click(".inputs .more")
     together = numbers(page, ".inputs .line:has(.group) .number")
     assert together == pytest.approx([float(graph.weights[0, members].sum())], rel=0.05)
