@@ -36,7 +36,7 @@ def encode(
     pool: str | None = None,
     *,
     site: str | None = None,
-    subset: Indices | None = None,
+    subset: Rows | Indices | None = None,
     device: str | torch.device | None = None,
 ) -> "csr_array":
     """The latents of every row, as a float32 sparse matrix with a column for each latent.
@@ -192,24 +192,35 @@ def _pooled(
     from scipy.sparse import csr_array
 
     combine: np.ufunc = np.maximum if pool == "max" else np.add
+    unread, finished = sizes.copy(), []
+
+    def settle(parts: list[_Cells]) -> _Cells:
+        """Set aside the documents that have been read whole, and give the others' cells."""
+        cells = _merged(parts, combine)
+        is_whole = unread[cells.keys // latents] == 0
+        keys, values, counts = (field[is_whole] for field in cells)
+        documents, columns = (one.astype(np.int32) for one in np.divmod(keys, latents))
+        if pool == "mean":
+            values /= sizes[documents]
+        else:
+            # A latent that can be negative is still zero on the rows where it is not active.
+            values[(values < 0) & (counts < sizes[documents])] = 0
+        finished.append((values.astype(np.float32), documents, columns))
+        return _Cells(*(field[~is_whole] for field in cells))
+
     parts, waiting = [_Cells(np.zeros(0, np.int64), np.zeros(0), np.zeros(0, np.int64))], 0
     for one in batches:
         documents = store["document"].gather(one.rows).long().numpy()
+        np.subtract.at(unread, documents, 1)
         keys = documents[one.places] * latents + one.latents
-        cells = _Cells(keys, one.values.astype(np.float64), np.ones(len(keys), np.int64))
-        parts.append(_merged([cells], combine))
+        parts.append(_Cells(keys, one.values.astype(np.float64), np.ones(len(keys), np.int64)))
         # A document's rows may lie in any batches. Merging whenever the parts have doubled keeps
         # both the memory and the total work in proportion to the result.
-        if (waiting := waiting + len(parts[-1].keys)) > len(parts[0].keys):
-            parts, waiting = [_merged(parts, combine)], 0
-    keys, values, counts = _merged(parts, combine)
-    del parts
-    documents, columns = (one.astype(np.int32) for one in np.divmod(keys, latents))
-    if pool == "mean":
-        values /= sizes[documents]
-    else:
-        # A latent that can be negative is still zero on the rows where it is not active.
-        values[(values < 0) & (counts < sizes[documents])] = 0
-    result = csr_array((values.astype(np.float32), (documents, columns)), (len(sizes), latents))
+        if (waiting := waiting + len(keys)) > len(parts[0].keys):
+            parts, waiting = [settle(parts)], 0
+    settle(parts)
+    values, *cells = map(np.concatenate, zip(*finished, strict=True))
+    finished.clear()
+    result = csr_array((values, tuple(cells)), (len(sizes), latents))
     result.eliminate_zeros()
     return result

@@ -27,7 +27,7 @@ class Highlight(Unlabelled):
 
     label: str | None = None
 
-    def _asdict(self) -> dict[str, Any]:  # type: ignore[misc]
+    def _asdict(self) -> dict[str, Any]:
         return super()._asdict() | ({"label": self.label} if self.label else {})
 
     def __repr__(self) -> str:

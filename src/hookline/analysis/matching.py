@@ -104,8 +104,9 @@ def match(
         layers.append(_match(first, second, one_to_one, offset, place))
         offset += len(second)
     nearest, nearest_cosine, partner, cosine = map(np.concatenate, zip(*layers, strict=True))
-    paired = (partner, cosine) if one_to_one else (None, None)
-    return Matches(nearest, nearest_cosine, *paired, (numbering, other_numbering))
+    if not one_to_one:
+        partner = cosine = None
+    return Matches(nearest, nearest_cosine, partner, cosine, (numbering, other_numbering))
 
 
 def _groups(given: Any, by: str) -> tuple[list[Tensor], Numbering | None]:

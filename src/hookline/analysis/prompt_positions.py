@@ -35,7 +35,8 @@ class PromptPositions(OrdinaryPositions):
         super().__init__(model, site, skip_first, skip_tokens)
         self._model = unwrap(model)
         self._numbers, self._slices = _checked(named)
-        self._unreached: list[int | slice] = [*self._numbers, *self._slices]
+        self._named: list[int | slice] = [*self._numbers, *self._slices]
+        self._unreached = list(self._named)
         self._generating = self._has_generated = self._is_new_pass = False
         # Both count columns of the padded batch, so they hold when beams multiply its rows.
         self._prompt_width: int | None = None
@@ -112,7 +113,7 @@ class PromptPositions(OrdinaryPositions):
 
         chosen = torch.zeros_like(places, dtype=torch.bool)
         ordinary = super().chosen(x) if self._slices else chosen
-        for one in (*self._numbers, *self._slices):
+        for one in self._named:
             if isinstance(one, slice):
                 here = ordinary & (places >= counted(one.start or 0))
                 here = here if one.stop is None else here & (places < counted(one.stop))

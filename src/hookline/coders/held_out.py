@@ -27,7 +27,7 @@ def choose_rows(
     fitted: Fitted,
     most: int,
     verb: str,
-    subset: Indices | None = None,
+    subset: Rows | Indices | None = None,
     *,
     warn: bool = True,
 ) -> Chosen:

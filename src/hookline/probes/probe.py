@@ -178,7 +178,7 @@ class Probe(nn.Module):
     def listed_latents(self, most: int) -> str:
         """The best `most` of `latents`, with their labels."""
         known = self.latent_labels
-        return first_few(self.latents or (), most, lambda one: labelled(one, known.get(one)))
+        return first_few((labelled(one, known.get(one)) for one in self.latents or ()), most, str)
 
     def __repr__(self) -> str:
         return one_line(
