@@ -222,3 +222,19 @@ def test_a_crosscoder_of_three_sites_shows_its_norm_in_each(visit, runs, tmp_pat
     norms = [part.norm() for part in cross.split(cross.directions[2])]
     assert numbers(page, ".writes .number") == pytest.approx(np.array(norms), rel=0.01)
     assert page.locator("#choice, .comparison").count() == 0
+
+
+def test_labels_are_shown_as_text_and_searched(cli, visit, runs, tmp_path):
+    store, coders, odd = runs[0][1], random_set(False), "Juries </script><img src onerror=f>"
+    coders.labels = {(layer, n): f"plain {n}" for layer in range(3) for n in range(SIZES[layer])}
+    coders.labels[1, 3] = odd
+    coders.save(tmp_path / "set")
+    command = ("report", tmp_path / "set", store.path, "--out", tmp_path / "a.html")
+    assert '("plain ' in cli(*command, "--latents", "0-5").out
+    page = visit(tmp_path / "a.html", "#latent=1/3")
+    expect(page.locator("p.named")).to_have_text(odd)
+    neighbours = zip(texts(page, ".neighbour .id"), texts(page, ".neighbour .named"), strict=True)
+    assert all(label == f"plain {name[2:]}" for name, label in neighbours)
+    page.fill("#search", "juries <")
+    assert (texts(page, "#rows .id"), texts(page, "#rows .named")) == (["1/3"], [odd])
+    assert texts(page, "#scopes button") == ["Label 1"]
