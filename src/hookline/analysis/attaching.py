@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hookline import models
-from hookline.analysis.splice import Sites, check_one_site
+from hookline.analysis.splice import Sites, check_sites
 from hookline.coders import Coder, Crosscoder, Transcoders
 from hookline.coders.applying import check_origin, is_same
 from hookline.coders.config import Source
@@ -44,9 +44,7 @@ def attach(
         found = _of_crosscoder(model, coder, site)
     else:
         found = _of_one_input(coder, site, writes)
-    for name in {*found.reads, *found.writes}:
-        if name is not None:
-            check_one_site(as_module(model), name)
+    check_sites(as_module(model), [one for one in (*found.reads, *found.writes) if one is not None])
     for layer, block in enumerate([] if coder is None else blocks_of(coder)):
         trained: list[tuple[str | None, str | None]] = [
             (one.model, one.site) for one in _sources(block)

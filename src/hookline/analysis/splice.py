@@ -1,6 +1,6 @@
 """`splice`: the one way in which a coder enters a model's forward pass."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from hookline.coders.normalising import row_units
 from hookline.errors import InputError
 from hookline.hooks import edit
 from hookline.hooks.modes import evaluating
-from hookline.hooks.sites import Site, find_sites
+from hookline.hooks.sites import Site, find_each
 from hookline.kernels import Code
 from hookline.store.aligned import joined
 
@@ -168,9 +168,9 @@ def splice(
     hooks = _Hooks(list(_blocks(coder, reads, writes)), rewrite, positions)
     written = {_plain(name): name for name in writes if name is not None}
     names = {_plain(name): name for name in reads if name is not None} | written
+    sites = check_sites(model, names.values())
     edits = {
-        name: partial(hooks.visit, check_one_site(model, name), name, key in written)
-        for key, name in names.items()
+        name: partial(hooks.visit, sites[name], name, key in written) for key, name in names.items()
     }
     with ExitStack() as stack:
         if coder is not None:
@@ -182,9 +182,18 @@ def splice(
 
 
 def check_one_site(model: nn.Module, site: str) -> Site:
-    if len(found := find_sites(model, site)) > 1:
-        raise InputError(f"{site!r} matches {len(found)} sites. Take each in a block of its own.")
-    return found[0]
+    return check_sites(model, [site])[site]
+
+
+def check_sites(model: nn.Module, names: Collection[str]) -> dict[str, Site]:
+    """The one site that each name stands for."""
+    found = dict(zip(names, find_each(model, names), strict=True))
+    for name, sites in found.items():
+        if len(sites) > 1:
+            raise InputError(
+                f"{name!r} matches {len(sites)} sites. Take each in a block of its own."
+            )
+    return {name: sites[0] for name, sites in found.items()}
 
 
 def _blocks(coder: Coder | Transcoders | None, reads: Sites, writes: Sites) -> Iterator[Block]:

@@ -233,7 +233,7 @@ class Coder(nn.Module):
             # Directions are the weight's columns, so those in use are first copied into rows.
             used, places = indices[:, component].unique(return_inverse=True)
             table, factors = (
-                weight[:, used].T.contiguous(),
+                weight.index_select(1, used).T.contiguous(),
                 values.reshape(by_component)[:, component],
             )
             parts.append(embedding_bag(places, table, mode="sum", per_sample_weights=factors))

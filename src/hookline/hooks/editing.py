@@ -11,7 +11,7 @@ from hookline.errors import InputError, StateError
 from hookline.hooks import values
 from hookline.hooks.passes import Pass, Share, SiteHooks
 from hookline.hooks.paths import ModelLike
-from hookline.hooks.sites import Site, expand_sites
+from hookline.hooks.sites import Site, find_each
 
 Edits = Mapping[str, Callable[[Tensor], Tensor]]
 
@@ -22,8 +22,8 @@ class Editor(SiteHooks):
             raise InputError("Edits map each site to a function, as in {'h.2': lambda x: 2 * x}.")
         super().__init__(model, list(edits))
         self._functions: dict[str, list[Callable]] = {site.name: [] for site in self.sites}
-        for pattern, function in edits.items():
-            for name in expand_sites(model, pattern):
+        for sites, function in zip(find_each(model, edits), edits.values(), strict=True):
+            for name in {site.name for site in sites}:
                 self._functions[name].append(function)
 
     def _allows_repeats(self, current: Pass) -> bool:

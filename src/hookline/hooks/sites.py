@@ -107,10 +107,15 @@ def expand_sites(model: ModelLike, patterns: str | Iterable[str]) -> list[str]:
 
 
 def find_sites(model: ModelLike, patterns: str | Iterable[str]) -> list[Site]:
+    found = find_each(model, as_list(patterns))
+    return list({site.name: site for sites in found for site in sites}.values())
+
+
+def find_each(model: ModelLike, patterns: Iterable[str]) -> list[list[Site]]:
+    """The sites of each pattern, from one walk over the model."""
     model = as_module(model)
     known = named_submodules(model)
-    sites = {site.name: site for one in as_list(patterns) for site in _expand(model, known, one)}
-    return list(sites.values())
+    return [_expand(model, known, one) for one in patterns]
 
 
 def _expand(model: nn.Module, known: dict[str, nn.Module], pattern: str) -> list[Site]:

@@ -10,8 +10,9 @@ from hookline.analysis.numbering import as_text
 from hookline.pages.prompt.catalogue import About, Catalogue
 
 TOP = 3
-_DESCRIBED, _PROMOTED = 10, 4
-_BEFORE, _AFTER = 30, 12  # Characters of an example around its token.
+_DESCRIBED, _PROMOTED = 10, 3
+# How many characters are shown: of a label, of a token, and around the token of an example.
+_LABEL, _TOKEN, _BEFORE, _AFTER = 20, 12, 30, 12
 
 
 def text(seen: Activity, why: Attribution | None, catalogue: Catalogue, top: int) -> str:
@@ -41,7 +42,9 @@ def _by_token(seen: Activity, top: int) -> str:
         lines = [[site if sites[1:] else "", *map(_cell, own)] for (_, site), own in by_site]
         nothing = "(none)" if seen.kept[position] else "(left out)"
         for number, line in enumerate(lines or [["", nothing]]):
-            rows.append([*(("", "") if number else (position, repr(token))), *line])
+            rows.append(
+                [*(("", "") if number else (position, repr(_cut(token, 2 * _TOKEN)))), *line]
+            )
     rows.insert(0, ["", "Token", "Site", "Latent: activation"])
     width = max(map(len, rows))
     title = f"{seen.model_name}, {sites[0] if len(sites) == 1 else f'{len(sites)} sites'}"
@@ -49,11 +52,16 @@ def _by_token(seen: Activity, top: int) -> str:
 
 
 def _cell(one: Firing) -> str:
-    return f"{as_text(one.latent)}: {one.activation:.3g}" + (f" {one.label}" if one.label else "")
+    label = _cut(one.label or "", _LABEL)
+    return f"{as_text(one.latent)}: {one.activation:.3g}" + (f" {label}" if label else "")
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 def _known(about: About) -> tuple[str, str]:
-    promotes = " ".join(repr(token) for token, _ in about.promotes[:_PROMOTED])
+    promotes = " ".join(repr(_cut(token, _TOKEN)) for token, _ in about.promotes[:_PROMOTED])
     if not about.examples:
         return promotes, "" if about.examples is None else "(none)"
     one = about.examples[0]

@@ -93,7 +93,13 @@ def _scores(why: Attribution, effects: list[Effect], index: dict[Key, int]) -> d
     errors = [0.0] * len(totals)
     for one in why.errors:
         errors[one.position] += one.score
-    return {"totals": totals, "errors": errors, "scores": by_latent, "largest": largest[:_EFFECTS]}
+    return {
+        "totals": totals,
+        "errors": errors,
+        "scores": by_latent,
+        "largest": largest[:_EFFECTS],
+        "contrasts": why.prompts[0].baseline_value is not None,
+    }
 
 
 def _short(value: float) -> float:

@@ -15,16 +15,21 @@ function scoreBadge(score) {
   return element("span.score", attributes, signed(score));
 }
 
-// A latent without a label goes by the tokens that it promotes.
-function gist({ label, sides: [promoted = []] }) {
+// A latent without a label goes by the tokens of its top examples, or else by those it promotes.
+function gist(latent) {
+  const { label, sides: [promoted = []] } = latents[latent];
   if (label) return element("bdi.gist", { title: label }, visible(label));
-  const texts = promoted.slice(0, 3).map(([text]) => visible(text.trim() || text));
-  return element("bdi.gist.faint", { title: "Tokens that it promotes" }, texts.length ? `→ ${texts.join(", ")}` : "");
+  const own = unpackExamples(examples, latent).flatMap(({ tokens }) => tokens.find(({ focus }) => focus)?.text ?? []);
+  const [sign, title, texts] = own.length
+    ? ["on", "The tokens of its top examples", own]
+    : ["→", "The tokens that it promotes", promoted.map(([text]) => text)];
+  const distinct = [...new Set(texts.map((text) => visible(text.trim() || text.replace(/ +/g, "␣"))))];
+  return element("bdi.gist.faint", { title }, distinct.length ? `${sign} ${distinct.slice(0, 3).join(", ")}` : "");
 }
 
 function latentRow(latent, position, site, ...rest) {
   const attributes = { "data-latent": latent, "data-position": position };
-  const row = element("button.row", attributes, element("span.id", { title: site }, latents[latent].name), gist(latents[latent]), rest);
+  const row = element("button.row", attributes, element("span.id", { title: site }, latents[latent].name), gist(latent), rest);
   row.onclick = () => choose(position, latent);
   return row;
 }
@@ -146,7 +151,7 @@ if (why) {
     const place = element("span.number", { title: "Position" }, String(position));
     return latentRow(latent, position, site, chip(tokens[position].text), place, scoreBadge(score));
   });
-  const meaning = element("p.faint", {}, "How far the target would fall without each activation.");
+  const meaning = element("p.faint", {}, `How far the target would fall ${why.contrasts ? "with the baseline's" : "without each"} activation.`);
   byId("largest").append(element("h2", {}, "Largest effects"), meaning, ...rows);
 }
 
