@@ -18,7 +18,7 @@ from benchmarks import sae_peers
 from benchmarks.harness import Figure, activations, median_seconds
 from hookline.parallel import Communicator
 from hookline.training.graphs import Graphs
-from hookline.training.loader_rows import LoaderRows
+from hookline.training.loader_rows import rows_of
 from hookline.training.planning import Options, make_recipe
 from hookline.training.rows import RowSource
 from hookline.training.run import Job, Run
@@ -63,7 +63,7 @@ def run(path: Path | None = None, latents: int = 12_288, batch_size: int = 4096)
 
     def ours_with(architecture: str, dead: int = 0) -> Callable[[], None]:
         shape = Shape(architecture, latents, K)
-        return hookline_step(LoaderRows(store, [None]), batch_size, shape, dead)
+        return hookline_step(rows_of(store, [None]), batch_size, shape, dead)
 
     seconds = median_seconds(
         {

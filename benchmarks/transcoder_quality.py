@@ -1,9 +1,10 @@
 """Transcoders without tuning.
 
 TopK with 2,048 latents and k 32 for each MLP of pythia-70m, on 512,000 tokens: one pass over the
-same 95% of the documents, and FVU on the rest. Hookline has its default settings. sparsify trains
-on the fourth MLP with Adam and with its default Signum, each at three learning rates, in batches of
-1,024 centred rows of unit variance. Typical rows are those under five times the median norm.
+same 95% of the documents, and FVU on the rest. Hookline has its default settings, of which the
+skip's were chosen on layers 2 and 4. sparsify trains on layer 3 with Adam and with its default
+Signum, each at three learning rates, in batches of 1,024 centred rows of unit variance. Its best
+setting there then trains the other layers. Typical rows are those under five times the median norm.
 
 The sets have all six MLPs, with the same latents and k in each layer, and their FVU is the mean
 over the layers. A cross-layer set has 3.5 times the decoder weights. The replacement model has all
@@ -65,43 +66,57 @@ def sparsify_fvu(store: hl.Store, sites: list[str], skip: bool, mode: str, rate:
     )
 
 
+def _against_sparsify(store: hl.Store, layers: hl.Transcoders, kind: str) -> list[Figure]:
+    skip, figures = layers[0].config.skip, []
+    sites = [layers.sites[2 * number :][:2] for number in range(len(layers))]
+    ours = [
+        _fvu(store, pair, lambda x, own=own: own(x).decoded_activations)
+        for pair, own in zip(sites, layers, strict=True)
+    ]
+    sweep = {
+        (mode, rate): sparsify_fvu(store, sites[LAYER], skip, mode, rate)
+        for mode, rates in RATES.items()
+        for rate in rates
+    }
+    best = min(sweep, key=sweep.__getitem__)
+    for (mode, rate), fvu in sweep.items():
+        figures.append(Figure(f"{kind}, layer {LAYER}: sparsify, {mode}, {rate:g}", fvu.of_all))
+    name = f"{kind}, layer {LAYER}: Hookline"
+    figures.append(Figure(name, ours[LAYER].of_all, at_most=sweep[best].of_all))
+    theirs = [
+        sweep[best] if number == LAYER else sparsify_fvu(store, pair, skip, *best)
+        for number, pair in enumerate(sites)
+    ]
+    for rows, column in (("all", 0), ("typical", 1)):
+        ratios = [own[column] / other[column] for own, other in zip(ours, theirs, strict=True)]
+        name, worst = f"{kind}, {rows} rows: Hookline's FVU over sparsify's", max(ratios)
+        figures.append(
+            Figure(f"{name}, mean of the layers", sum(ratios) / len(ratios), "x", None, 1)
+        )
+        figures.append(Figure(f"{name}, worst layer ({ratios.index(worst)})", worst, "x", None, 1))
+    return figures
+
+
 def run() -> list[Figure]:
     store, model = hl.open_store(activations(MODEL, "mlps")), hl.load_model(MODEL)
-    sites, figures = model.mlp_sites()[2 * LAYER :][:2], []
+    figures = []
     for skip, kind in ((False, "No skip"), (True, "Skip")):
-        theirs = {
-            f"{kind}: sparsify, {mode}, {rate:g}": sparsify_fvu(store, sites, skip, mode, rate)
-            for mode, rates in RATES.items()
-            for rate in rates
-        }
-        shape = {"latents": LATENTS, "k": K, "skip": skip}
-        layers = hl.train_transcoders(store, **shape)
-        ours = _fvu(store, sites, lambda x, own=layers[LAYER]: own(x).decoded_activations)
-        best = Fvu(*map(min, zip(*theirs.values(), strict=True)))
-        figures += [Figure(name, fvu.of_all) for name, fvu in theirs.items()]
-        figures += [
-            Figure(f"{kind}: Hookline", ours.of_all, at_most=best.of_all),
-            Figure(f"{kind}: sparsify's best, on typical rows", best.typical),
-            Figure(f"{kind}: Hookline, on typical rows", ours.typical, at_most=best.typical),
-        ]
-
         to_beat = None
         for name in ("per-layer", "cross-layer"):
-            coders = (
-                layers
-                if to_beat is None
-                else hl.train_transcoders(store, cross_layer=True, **shape)
-            )
-            result = hl.evaluate(coders, store, model=model)
-            fvu = sum(part.fvu for part in result.parts.values()) / len(coders)
+            shape = {"latents": LATENTS, "k": K, "skip": skip, "cross_layer": name == "cross-layer"}
+            coders = hl.train_transcoders(store, **shape)
+            if not coders.cross_layer:
+                figures += _against_sparsify(store, coders, kind)
+            result, name = hl.evaluate(coders, store, model=model), f"{kind}, {name} set"
             figures += [
-                Figure(f"{kind}, {name} set: FVU", fvu, at_most=to_beat),
-                Figure(f"{kind}, {name} replacement model: KL", result.kl, "nats"),
+                Figure(f"{name}: FVU", result.fvu, at_most=to_beat and to_beat.fvu),
                 Figure(
-                    f"{kind}, {name} replacement model: top token kept",
-                    100 * result.top_token_kept,
-                    "%",
+                    f"{name}: typical FVU",
+                    result.fvu_typical,
+                    at_most=to_beat and to_beat.fvu_typical,
                 ),
+                Figure(f"{name}: KL of the replacement model", result.kl, "nats"),
+                Figure(f"{name}: top token kept", 100 * result.top_token_kept, "%"),
             ]
-            to_beat = fvu
+            to_beat = result
     return figures

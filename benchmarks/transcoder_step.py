@@ -15,7 +15,7 @@ from benchmarks import sae_peers
 from benchmarks.harness import Figure, activations, median_seconds
 from benchmarks.training_step import K, hookline_step
 from benchmarks.transcoder_quality import MODEL
-from hookline.training.loader_rows import LoaderRows
+from hookline.training.loader_rows import rows_of
 from hookline.training.shapes import Shape
 
 LATENTS, BATCH = 8192, 4096
@@ -25,11 +25,9 @@ READS, WRITES = "gpt_neox.layers.3.mlp:input", "gpt_neox.layers.3.mlp"
 def run() -> list[Figure]:
     store = hl.open_store(activations(MODEL, "mlps"))
     x, y = next(iter(hl.Loader(store, [READS, WRITES], BATCH, dtype=torch.float32))).values()
-    matrix, rows = torch.randn(512, 512), LoaderRows(store, [READS], [WRITES])
+    matrix, rows = torch.randn(512, 512), rows_of(store, [READS], [WRITES])
     steps = {
-        "Hookline's SAE": hookline_step(
-            LoaderRows(store, [WRITES]), BATCH, Shape("topk", LATENTS, K)
-        ),
+        "Hookline's SAE": hookline_step(rows_of(store, [WRITES]), BATCH, Shape("topk", LATENTS, K)),
         "A skip's two products": lambda: (torch.mm(x, matrix.T), torch.mm(y.T, x)),
     }
     for skip, name in enumerate(("transcoder", "skip transcoder")):

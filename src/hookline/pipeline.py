@@ -115,7 +115,7 @@ def run(
     `train_transcoders`.
     """
     root, comm = as_path(out), get_global_communicator()
-    transcoders |= cross_layer
+    transcoders = bool(transcoders or cross_layer)
     store, page = root / "store", root / "report.html"
     folder = root / (_TRANSCODERS if transcoders else _SAE)
     with comm.agree():

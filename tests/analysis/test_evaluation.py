@@ -242,3 +242,10 @@ def test_a_report_takes_a_model_that_has_moved(text, tmp_path, cli):
     ]:
         with pytest.raises(InputError, match=message):
             hl.write_report(tmp_path / "sae", text, page, **options)
+
+
+@pytest.mark.parametrize(("spliced", "is_said"), [(6.9, True), (6.4, False)])
+def test_a_loss_above_that_of_the_mean_is_called_worse_than_a_constant(spliced, is_said):
+    losses = {"loss_clean": 3, "loss_ablated": 14, "loss_mean_ablated": 6.5, "loss_recovered": 0.6}
+    result = hl.Evaluation(0.5, 4, 0, 100, True, loss_spliced=spliced, **losses)
+    assert ("worse than a constant" in result._repr_html_()) == is_said

@@ -76,6 +76,14 @@ def test_it_resumes_but_not_on_other_rows_and_is_fine_tuned(tmp_path):
     torch.testing.assert_close(tuned([X, Y]), cross([X, Y]), atol=2e-3, rtol=1e-3)
 
 
+def test_fine_tuning_takes_its_own_sites_and_warns_of_others(tmp_path):
+    store = planted.store(tmp_path, x=X, y=-X, z=Y)
+    cross = hl.train_crosscoder([(store, "x"), (store, "y")], **QUICK)
+    assert hl.train_crosscoder([store], start_from=cross, rows=50).reads == ("x", "y")
+    with pytest.warns(hl.HooklineWarning, match="is being used on"):
+        hl.train_crosscoder([(store, "y"), (store, "x")], start_from=cross, rows=50)
+
+
 def test_sites_that_cannot_share_a_code_are_refused(tmp_path):
     tokens = torch.arange(600)
     first = planted.store(tmp_path / "1", x=X, token=tokens)

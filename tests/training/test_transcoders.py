@@ -47,7 +47,9 @@ def test_a_transcoder_finds_features_that_are_read_in_one_width_and_written_in_a
 def test_a_skip_takes_the_linear_part():
     x, linear = torch.randn(4000, 12) * torch.arange(1, 13) + 4, torch.randn(5, 12)
     rows = {"x": x, "y": x @ linear.T - 2}
-    coder = hl.train_transcoder(rows, "x", "y", skip=True, latents=8, k=1, rows=20_000)
+    coder = hl.train_transcoder(
+        rows, "x", "y", skip=True, latents=8, k=1, rows=60_000, tuning=hl.Tuning(skip_gain=1)
+    )
     assert fvu(coder(x).decoded_activations, rows["y"]) < 1e-3
     torch.testing.assert_close(coder.skip.weight[:, 4:], linear[:, 4:], atol=0.1, rtol=0)
 
@@ -89,7 +91,7 @@ def test_a_set_resumes_to_the_same_weights_and_then_loads(store, tmp_path, cross
 
     with pytest.raises(KeyboardInterrupt):
         hl.train_transcoders(store, out=tmp_path / "b", log_to=stop, **options)
-    with pytest.raises(hl.HooklineError):
+    with pytest.raises(InputError, match="began it again"):
         hl.load_coder(tmp_path / "b")
     steps.clear()
     log = lambda figures: steps.append(figures["step"])  # noqa: E731
@@ -126,6 +128,13 @@ def test_fine_tuning_starts_from_the_set_as_it_is(store, cross_layer):
         hl.train_sae(store, SITES[0], start_from=coders[0])
 
 
+def test_fine_tuning_toward_another_site_is_warned_of():
+    rows = dict(zip("xyz", torch.randn(3, 100, 8), strict=True))
+    coder = hl.train_transcoder(rows, "x", "y", rows=100)
+    with pytest.warns(hl.HooklineWarning, match="'y' and is being used on 'z'"):
+        hl.train_transcoder(rows, "x", "z", start_from=coder, rows=100)
+
+
 def test_a_transcoder_that_normalises_its_input_is_fine_tuned_on_normalised_rows(store):
     fields = {"architecture": "topk", "k": 3, "input_norm": "rms", "skip": True}
     coder = hl.Transcoder(hl.TranscoderConfig(32, 24, n_output_features=20, **fields)).eval()
@@ -137,16 +146,22 @@ def test_a_transcoder_that_normalises_its_input_is_fine_tuned_on_normalised_rows
 
 def test_another_run_in_a_set_s_folder_is_refused_unless_it_overwrites(store, tmp_path):
     first = hl.train_transcoders(store, out=tmp_path, **QUICK)
+    pairs = list(zip(SITES[::2], SITES[1::2], strict=True))
     others = {
         "seed was 0": {"seed": 1},
         "more than 1 layers": {"pairs": [SITES[:2]]},
-        "already holds": {"cross_layer": True},
+        "each layer of a set.*overwrite": {"cross_layer": True},
     }
-    for message, changes in others.items():
+    refused = {
+        "nunba": {"kernels": "nunba", "overwrite": True},
+        "needs .* free": {"latents": 10**12, "overwrite": True},
+        "seed was 0 and is now 2": {"seed": 2, "pairs": [*pairs, SITES[1:3]]},
+    }
+    for message, changes in (others | refused).items():
         with pytest.raises(InputError, match=message):
-            hl.train_transcoders(store, out=tmp_path, **QUICK, **changes)
+            hl.train_transcoders(store, out=tmp_path, **QUICK | changes)
         assert_same(first, hl.load_coder(tmp_path))
-    for changes in [*reversed(others.values()), others["already holds"], {}]:
+    for changes in [*reversed(others.values()), {"cross_layer": True}, {}]:
         coders = hl.train_transcoders(store, out=tmp_path, overwrite=True, **QUICK, **changes)
         assert_same(coders, hl.load_coder(tmp_path))
     (tmp_path / "layer_1" / "notes.txt").write_text("mine")
@@ -159,6 +174,7 @@ def test_another_run_in_a_set_s_folder_is_refused_unless_it_overwrites(store, tm
     ("call", "arguments", "message"),
     [
         (hl.train_transcoder, {}, "Name the two sites"),
+        (hl.train_transcoder, {"reads": 0, "writes": 1}, "sites' names"),
         (hl.train_transcoder, {"reads": SITES[1], "writes": SITES[1] + ":output"}, "train_sae"),
         (hl.train_transcoder, {"reads": SITES[0], "writes": "h.9.mlp"}, "h.9.mlp"),
         (hl.train_transcoder, {"reads": SITES[0], "config": planted.config()}, "TranscoderConfig"),

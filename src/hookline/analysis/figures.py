@@ -119,6 +119,8 @@ def in_words(result: Evaluation) -> list[tuple[str, str, str]]:
         )
         if result.loss_mean_ablated is not None:
             losses += f", {result.loss_mean_ablated:.3f} with the mean"
+            if (result.loss_spliced or 0) > result.loss_mean_ablated:
+                losses += f". So {spliced} does worse than a constant would"
         figures.append(("Loss recovered", f"{result.loss_recovered:.1%}", losses))
     if result.kl is not None:
         meaning = f"nats from the clean predictions to {spliced}'s"

@@ -128,7 +128,9 @@ def train(
         options |= {"prefixes": prefix or (), "l1_coefficient": l1_coefficient}
         coder: Any
         if crosscoder:
-            held = _crosscoder_sites(store, site or [])
+            held: Any = list(map(store_or_array, store))
+            if site or start_from is None:
+                held = _crosscoder_sites(held, site or [])
             coder = hl.train_crosscoder(held, **options)
         else:
             held, options["skip"] = store_or_array(store[0]), skip or None
@@ -174,12 +176,12 @@ def _train_transcoders(
     return hl.train_transcoders(data, pairs=pairs, cross_layer=cross_layer or None, **options)
 
 
-def _crosscoder_sites(paths: list[Path], patterns: list[str]) -> list[Any]:
-    """Each store's sites that match, or all of them. A .npy file is one site."""
+def _crosscoder_sites(stores: list[Any], patterns: list[str]) -> list[Any]:
+    """Each store's sites that match, or all of them. An array is one site."""
     from hookline.store.reader import matching_columns
 
     sites: list[Any] = []
-    for given in map(store_or_array, paths):
+    for given in stores:
         if isinstance(given, Path):
             store = hl.open_store(given)
             sites += [(store, name) for name in matching_columns(store, patterns) or store.sites]

@@ -6,10 +6,10 @@ from typing import Any
 from hookline._files import PathLike
 from hookline.coders import Crosscoder
 from hookline.coders.config import CrosscoderConfig
-from hookline.coders.fitting import parts_in, stores_of
+from hookline.coders.fitting import fit, parts_in, stores_of
 from hookline.errors import InputError
 from hookline.parallel import get_global_communicator
-from hookline.training.loader_rows import CrossRows
+from hookline.training.loader_rows import rows_side_by_side
 from hookline.training.loop import prepare, train
 from hookline.training.planning import Options, make_recipe
 from hookline.training.run import Job
@@ -33,19 +33,23 @@ def train_crosscoder(
     Args:
         sources: For each site a (store, site) pair, a store that has only that site, or a tensor.
             Their rows must be the same tokens. The first store decides which are held out.
+            With `start_from`, the stores alone will do.
         architecture: By default "batchtopk".
         options: Those of `train_sae`, whose other arguments mean the same here.
     """
     comm, settings = get_global_communicator(), Options.of("train_crosscoder", options)
     with comm.agree():
         root = prepare(out, settings, comm)
-        if not isinstance(sources, list | tuple) or len(sources) < 2:
+        if isinstance(settings.start_from, Crosscoder):
+            parts = fit(settings.start_from, sources).reads
+        elif isinstance(sources, list | tuple) and len(sources) > 1:
+            parts = parts_in(sources)
+        else:
             raise InputError(
                 "A crosscoder needs a list of two or more sites, such as "
                 '[(base, "x"), (tuned, "x")]. For one site, use train_sae.'
             )
-        parts = parts_in(sources)
-        source = CrossRows(parts, **settings.row_choices(stores_of(parts)))
+        source = rows_side_by_side(parts, **settings.row_choices(stores_of(parts)))
         shape = Shape(architecture, latents, k, prefixes, l1_coefficient)
         job = Job(source, make_recipe(source, config, settings, shape), root)
     return train([job], settings, comm)[0]  # type: ignore[return-value]

@@ -21,7 +21,7 @@ from hookline.errors import HooklineWarning, InputError
 from hookline.feed import Loader
 from hookline.feed.table import Table
 from hookline.parallel import Communicator
-from hookline.store import Store, as_store
+from hookline.store import Column, Store, as_store
 from hookline.store.aligned import joined
 from hookline.store.reader import content_digest, verify_before_use
 from hookline.store.rows import in_both
@@ -36,105 +36,85 @@ _EXACT_ORDER_BYTES = 4 << 30
 
 
 class LoaderRows:
-    """Sites of stores that are read end to end, or of tensors, of which nothing is held out."""
+    """Columns of stores, or tensors. `rows_of` and `rows_side_by_side` make one.
+
+    `columns` has each name's parts, which follow one another. Only stores can have several.
+    `sites` are the fields of a `Provenance` that say where these rows come from in a model.
+    """
 
     def __init__(
         self,
-        data: Data,
-        reads: Sequence[str | None],
-        writes: Sequence[str] = (),
+        columns: Mapping[str, list[Part]],
+        reads: Sequence[str],
+        writes: Sequence[str],
+        sites: dict[str, Any],
         *,
         subset: Any = None,
         holdout: float = 0,
         seed: int = 0,
         memory: str | None = None,
     ) -> None:
-        for site in (*reads, *writes):
-            if not isinstance(site, str | None):
-                raise InputError(
-                    f"site is a {type(site).__name__}. Give a name, and a config as config=."
-                )
-        self._stores, self._data = self._open(data, [*reads, *writes])
+        self._first = {name: parts[0] for name, parts in columns.items()}
+        self._parts = [part for parts in columns.values() for part in parts]
+        self._names, self._sites, self._stores = list(columns), sites, stores_of(self._parts)
         self._holdout, self._seed, self._memory = holdout if self._stores else 0, seed, memory
-        is_stores = isinstance(self._data, list)
-        if memory and not (is_stores and len(self._data) == 1):
-            raise InputError("memory= loads the rows of a single store. Leave it out.")
-        first = self._data[0] if is_stores else self._data
-        choose = first.choose_site if is_stores else lambda site: site or next(iter(first))
-        self._is_named = isinstance(data, Mapping) or is_stores or reads[0] is not None
         self.reads, self.writes = (
-            [Site(name, tuple(first[name].shape[1:])) for name in map(choose, sites)]
-            for sites in (reads, writes)
+            [Site(name, tuple(self._first[name].rows.shape[1:])) for name in names]
+            for names in (reads, writes)
         )
-        self._names = list(dict.fromkeys(site.name for site in self.reads + self.writes))
 
-        chosen = self._table(self._data, self._names, subset)
+        # A Loader takes either stores that each have all the columns, or a dict of columns.
+        stores: list[Any] = [part.store for part in columns[reads[0]]]
+        in_stores = all(
+            [(part.store, part.site) for part in parts] == [(store, name) for store in stores]
+            for name, parts in columns.items()
+        ) and bool(self._stores)
+        self._data: Any = stores if in_stores else {n: one.rows for n, one in self._first.items()}
+        if memory and not (in_stores and len(stores) == 1):
+            raise InputError("memory= loads the rows of a single store. Leave it out.")
+
+        chosen = self._table(subset)
         self.total, self._rows = len(chosen.rows), chosen.rows
         self._subset_checksum = None if subset is None else chosen.subset_fingerprint
-        if stores := self._data if is_stores else self._stores[:1]:
-            parts = [store.split(holdout, seed)[0] for store in stores]
-            kept = self._table(stores, self._names, parts).rows if is_stores else parts[0]
+        if in_stores:
+            kept = self._table([store.split(holdout, seed)[0] for store in stores]).rows
             self._rows = in_both(chosen.rows, kept)
-        for name in self._names:
-            if not (dtype := first[name].dtype).is_floating_point:
+        elif self._stores:
+            self._rows = in_both(chosen.rows, self._stores[0].split(holdout, seed)[0])
+        for name, part in self._first.items():
+            if not (dtype := part.rows.dtype).is_floating_point:
                 raise InputError(
                     f"Column {name!r} holds {dtype}, not activations. Give floating point."
                 )
 
-    def _open(self, data: Any, sites: list[str | None]) -> tuple[list[Store], Any]:
-        """The stores, and what a `Loader` takes: those again, or a dict of columns by name."""
-        if stores := stores_in(data):
-            return stores, stores
-        if not isinstance(data, Mapping):
-            if len(sites) > 1:
-                raise InputError(
-                    f"A {type(data).__name__} has no named sites. Give a store, or a dict of "
-                    "tensors by site."
-                )
-            data = {sites[0] or "rows": data}
-        names = [*data] if sites == [None] and len(data) == 1 else sites
-        for name in names:
-            if name not in data:
-                raise InputError(f"No rows are given for {name!r}. Choose from: {list(data)}.")
-        return [], {name: as_tensor(data[name], "a store or rows").detach() for name in names}
-
-    @staticmethod
-    def _table(data: Any, names: list[str], subset: Any) -> Table:
+    def _table(self, subset: Any) -> Table:
         try:
-            return Table(data, names, subset, torch.float32, None)
+            return Table(self._data, self._names, subset, torch.float32, None)
         except IndexError as error:
             raise InputError(f"{error} Choose a subset of those.") from None
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def _stored(self) -> list[tuple[Store, str]]:
-        return [(store, name) for store in self._stores for name in self._names]
-
-    def _origin(self) -> dict[str, Any]:
-        """The fields of a `Provenance` that name the model and the sites."""
-        if len(models_of(self._stores)) > 1:
+    def identity(self) -> dict[str, Any]:
+        stores, first = self._stores, {name: part.rows for name, part in self._first.items()}
+        origins = {(store.provenance.model, store.provenance.revision) for store in stores}
+        if len(origins) > 1 and "sources" not in self._sites:
             warnings.warn(
                 "These stores come from different models, so the coder will name none of them.",
                 HooklineWarning,
                 stacklevel=2,
             )
-        site = self.reads[0].name if self._is_named else None
-        return {"site": site, "writes": [site.name for site in self.writes]}
-
-    def identity(self) -> dict[str, Any]:
-        stores, stored = self._stores, self._stored()
-        origins = models_of(stores)
         model, revision = origins.pop() if len(origins) == 1 else (None, None)
         pools = {store.provenance.options.get("pool") for store in stores}
-        given = self._data if isinstance(self._data, dict) else {}
-        tensors = {name: rows for name, rows in given.items() if isinstance(rows, Tensor)}
-        checksums: Any = [content_digest(store, name) for store, name in stored]
+        tensors = {name: rows for name, rows in first.items() if isinstance(rows, Tensor)}
+        stored = [rows for rows in first.values() if isinstance(rows, Column)]
+        checksums: Any = [
+            content_digest(part.store, part.site) for part in self._parts if part.store is not None
+        ]
         if tensors:
             checksums = [*checksums, digest(tensors)] if checksums else digest(tensors)
-        size = 0
-        if not tensors:
-            size = len(self) * sum((given or stores[0])[name].row_bytes for name in self._names)
+        size = 0 if tensors else len(self) * sum(column.row_bytes for column in stored)
         return {
             "provenance": Provenance(
                 model=model,
@@ -143,9 +123,9 @@ class LoaderRows:
                 holdout=self._holdout,
                 seed=self._seed,
                 pool=pools.pop() if len(pools) == 1 else None,
-                **self._origin(),
+                **self._sites,
             ),
-            "stored_dtype": "tensor" if tensors else stored[0][0][stored[0][1]].stored_dtype,
+            "stored_dtype": "tensor" if tensors else stored[0].stored_dtype,
             "writes": self.writes[0].name if self.writes else None,
             "order": "exact" if self._memory or size <= _EXACT_ORDER_BYTES else "blocked",
             "rows_checksum": json_checksum(checksums),
@@ -154,7 +134,7 @@ class LoaderRows:
 
     def verify(self) -> None:
         for store in self._stores:
-            verify_before_use(store, [name for own, name in self._stored() if own is store])
+            verify_before_use(store, [part.site for part in self._parts if part.store is store])
 
     def sample(self, count: int, seed: int, layer: int = 0) -> Pair:
         places = np.random.default_rng(seed).choice(len(self), min(len(self), count), replace=False)
@@ -212,46 +192,46 @@ class LoaderRows:
                     yield own, lengths, Position.model_construct(None, **place)
 
 
-class CrossRows(LoaderRows):
-    """A crosscoder's sites, which lie side by side whether they are in one store or several."""
-
-    def __init__(self, parts: Sequence[Part], **choices: Any) -> None:
-        self._parts, stores = parts, stores_of(parts)
-        places = [(id(part.store), part.site) for part in parts]
-        if twice := [part for at, part in zip(places, parts, strict=True) if places.count(at) > 1]:
-            raise InputError(f"{twice[0].site!r} is given twice. Give different sites or stores.")
-        self._is_one_store = len(stores) == 1 and all(part.store is not None for part in parts)
-        names = [
-            part.site if len(stores) < 2 or part.store is None else f"{part.site} of store {number}"
-            for part, number in zip(parts, self._numbers(), strict=True)
-        ]
-        super().__init__(stores, names, **choices)
-
-    def _numbers(self) -> list[int]:
-        """Each site's store, counted from 0. Tensors count as one more."""
-        stores = [*map(id, stores_of(self._parts)), id(None)]
-        return [stores.index(id(part.store)) for part in self._parts]
-
-    def _open(self, data: Any, sites: list[str | None]) -> tuple[list[Store], Any]:
-        if self._is_one_store:
-            return data, data
-        columns = (part.rows for part in self._parts)
-        columns = (rows.detach() if isinstance(rows, Tensor) else rows for rows in columns)
-        return data, dict(zip(sites, columns, strict=True))
-
-    def _stored(self) -> list[tuple[Store, str]]:
-        return [(part.store, part.site) for part in self._parts if part.store is not None]
-
-    def _origin(self) -> dict[str, Any]:
-        sources = []
-        for part, number in zip(self._parts, self._numbers(), strict=True):
-            model, revision = (None, None) if part.store is None else models_of([part.store]).pop()
-            sources.append(Source(site=part.site, model=model, revision=revision, store=number))
-        return {"sources": sources}
+def rows_of(
+    data: Data, reads: Sequence[str | None], writes: Sequence[str] = (), **choices: Any
+) -> LoaderRows:
+    """Sites of stores, which are read one after another, or of tensors. None is the only site."""
+    if not isinstance(first := reads[0], str | None):
+        raise InputError(f"site is a {type(first).__name__}. Give a name, and a config as config=.")
+    if stores := stores_in(data):
+        names = [stores[0].choose_site(site) for site in (*reads, *writes)]
+        columns = {name: [Part(store, name, store[name]) for store in stores] for name in names}
+    else:
+        tensors = data if isinstance(data, Mapping) else {first or "rows": data}
+        only = next(iter(tensors)) if len(tensors) == 1 else None
+        names = [site or only or "" for site in (*reads, *writes)]
+        if missing := [name for name in names if name not in tensors]:
+            raise InputError(f"No rows are given for {missing[0]!r}. Choose from: {list(tensors)}.")
+        columns = {
+            name: [Part(None, name, as_tensor(tensors[name], "a store or rows").detach())]
+            for name in names
+        }
+    read, written = names[: len(reads)], names[len(reads) :]
+    is_named = bool(stores or first or isinstance(data, Mapping))
+    sites = {"site": read[0] if is_named else None, "writes": written}
+    return LoaderRows(columns, read, written, sites, **choices)
 
 
-def models_of(stores: Sequence[Store]) -> set[tuple[str | None, str | None]]:
-    return {(store.provenance.model, store.provenance.revision) for store in stores}
+def rows_side_by_side(parts: Sequence[Part], **choices: Any) -> LoaderRows:
+    """A crosscoder's sites, whether they are in one store, in several, or tensors."""
+    stores, columns, sources = stores_of(parts), {}, []
+    for store, site, rows in parts:
+        # Tensors count as one more store.
+        number = [*map(id, stores), id(None)].index(id(store))
+        name = site if len(stores) < 2 or store is None else f"{site} of store {number}"
+        if name in columns:
+            raise InputError(f"{site!r} is given twice. Give different sites or stores.")
+        columns[name] = [Part(store, site, rows.detach() if isinstance(rows, Tensor) else rows)]
+        origin = Provenance() if store is None else store.provenance
+        sources.append(
+            Source(site=site, model=origin.model, revision=origin.revision, store=number)
+        )
+    return LoaderRows(columns, list(columns), [], {"sources": sources}, **choices)
 
 
 def stores_in(data: Data) -> list[Store]:

@@ -11,7 +11,7 @@ from hookline._console import progress, say
 from hookline._files import PathLike, as_path, claim_folder
 from hookline._replacing import check_replaceable, discard
 from hookline.coders import AnyCoder
-from hookline.kernels import kernels_for
+from hookline.kernels import Kernels, kernels_for
 from hookline.parallel import Communicator, explain_out_of_memory, training_device
 from hookline.training import run_folder
 from hookline.training.graphs import Graphs
@@ -35,20 +35,27 @@ def prepare(
     return root
 
 
+def check_machine(
+    jobs: list[Job], options: Options, comm: Communicator
+) -> tuple[torch.device, Kernels, int]:
+    """The device and the back end for `jobs`, and the bytes to spare if they train together."""
+    device = training_device(options.device)
+    kernels = kernels_for(device, options.kernels)
+    # A run whose coder is there already will only be loaded.
+    recipes = [
+        recipe
+        for _, recipe, folder in jobs
+        if options.overwrite or not (folder and run_folder.result_in(folder, recipe).exists())
+    ]
+    return device, kernels, check_room(recipes, jobs[0].folder is None, device, comm)
+
+
 def train(
     jobs: list[Job], options: Options, comm: Communicator, sweep: Path | None = None
 ) -> list[AnyCoder]:
     """Each job's coder. Jobs with one source train together. Collective."""
     with comm.agree():
-        device = training_device(options.device)
-        kernels = kernels_for(device, options.kernels)
-        # A run whose coder is there already will only be loaded.
-        recipes = [
-            recipe
-            for _, recipe, folder in jobs
-            if options.overwrite or not (folder and run_folder.result_in(folder, recipe).exists())
-        ]
-        room = check_room(recipes, jobs[0].folder is None, device, comm)
+        device, kernels, room = check_machine(jobs, options, comm)
     comm.check_same([job.recipe.model_dump() for job in jobs], "training settings")
     with comm.agree(patient=True):
         if comm.get_rank() == 0:

@@ -17,7 +17,7 @@ from hookline.coders.kinds import blocks_of
 from hookline.errors import InputError
 from hookline.store import Store
 from hookline.store.trees import digest
-from hookline.training.loader_rows import MEMORY_TYPES, Data, LoaderRows, stores_in
+from hookline.training.loader_rows import MEMORY_TYPES, Data, rows_of, stores_in
 from hookline.training.metrics import Destination, check_destinations
 from hookline.training.rows import RowSource, Site, count_steps
 from hookline.training.settings import Recipe, Tuning
@@ -25,6 +25,12 @@ from hookline.training.shapes import Shape, config_class, configs_for, power_of_
 from hookline.training.sparsity import SPARSITIES
 
 _ENOUGH_ROWS, _MOST_EPOCHS = 400_000, 30
+_CALLS = {
+    "SAE": "train_sae (--site)",
+    "transcoder": "train_transcoder (--reads and --writes)",
+    "set of transcoders": "train_transcoders (--transcoders)",
+    "crosscoder": "train_crosscoder (--crosscoder)",
+}
 
 
 @dataclass
@@ -88,7 +94,7 @@ class Options:
         stores = stores_in(data)
         if site is None and stores and self.trained:
             site = next((s for s in stores[0].sites if s == self.trained[0].provenance.site), None)
-        return LoaderRows(stores or data, [site], **self.row_choices(stores))
+        return rows_of(stores or data, [site], **self.row_choices(stores))
 
     def row_choices(self, stores: Sequence[Store]) -> dict[str, Any]:
         """The keywords of `LoaderRows`."""
@@ -169,6 +175,8 @@ def _continued(coder: Coder, origin: Provenance) -> Provenance:
     """The provenance of `coder` once it is fine-tuned on rows from `origin`."""
     before = coder.provenance
     check_origin(coder, (before.model, before.site), (origin.model, origin.site))
+    for trained, used in zip(before.writes, origin.writes, strict=False):
+        check_origin(coder, (None, trained), (None, used))
     if origin.model is not None or origin.sources:
         return origin
     # Rows that name no model, such as a tensor's, leave the coder with its own.
@@ -178,17 +186,17 @@ def _continued(coder: Coder, origin: Provenance) -> Provenance:
 
 def _check_start(source: RowSource, trained: list[Coder]) -> None:
     found, wanted = trained[0].config, config_class(source).kind
-    calls = {"SAE": "train_sae", "transcoder": "train_transcoder", "crosscoder": "train_crosscoder"}
     if found.kind != wanted:
+        kind = "set of transcoders" if len(trained) > 1 else found.kind
         raise InputError(
-            f"This call trains a(n) {wanted}, and cannot start from a(n) {found.kind}. Fine-tune "
-            f"that with {calls[found.kind]}."
+            f"This call trains {wanted}s, and was given one {kind} to start from. Fine-tune that "
+            f"with {_CALLS[kind]}."
         )
     n_layers = len(source.writes) or 1
     if len(trained) != n_layers or found.cross_layer != (n_layers > 1):
         raise InputError(
             "A set of transcoders is fine-tuned whole, on the sites of all its layers. Give the "
-            "set to train_transcoders, and leave cross_layer out."
+            "set to train_transcoders (--transcoders), and leave cross_layer out."
         )
     for layer, coder in enumerate(trained):
         reads, _ = _sites_of(source, layer)

@@ -32,6 +32,8 @@ def _of_one_block(recipe: Recipe, ranks: int) -> tuple[int, int]:
     held += 12 * n_in * recipe.own_width * config.has_skip
     held *= config.n_components or 1
     terms = len(recipe.prefixes) + 1 + bool(recipe.auxiliary_k)
+    # The factors below count the float32 and int64 copies that a step or the start holds at once.
+    # The memory benchmark sets their sum beside measured peaks.
     slots = (recipe.slots + recipe.auxiliary_k) * 48 * (1 + terms)
     batch = recipe.batch_size * (slots + 32 * n_in + 8 * terms * n_out)
     tiles = 12 * min(latents * max(recipe.batch_size, n_in, n_out), 1 << 25)

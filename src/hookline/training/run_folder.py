@@ -22,8 +22,6 @@ from hookline.training.settings import Recipe
 
 VERSION = 2
 CHECKPOINTS = "checkpoints"
-SET_MARK = ".hookline-transcoders"
-"""Marks a folder that has a run for each layer."""
 _REMEDY = "Restore it from a copy, or delete {folder} to train from the start."
 
 
@@ -52,17 +50,19 @@ def owning(folder: Path, new: Record, comm: Communicator) -> Iterator[Record]:
 
 def _take(folder: Path, new: Record, lock: ExitStack) -> Record:
     # A finished run needs no lock, so its folder may be read-only.
-    if (record := _begun(folder, new.recipe)) and record.finished:
+    if (record := begun(folder, new.recipe)) and record.finished:
         return record
+    if (folder / sets.RUNS_MARK).exists():
+        raise occupied(folder, "a run for each layer of a set")
     claim_folder(folder, "a training run", record=RUN_RECORD)
     lock.enter_context(locked(folder))
-    if not (record := _begun(folder, new.recipe)):
+    if not (record := begun(folder, new.recipe)):
         record = new.model_copy(update={"recipe_checksum": new.checksum_of_recipe()})
         write_sealed(folder / RUN_RECORD, record)
     return record
 
 
-def _begun(folder: Path, recipe: Recipe) -> Record | None:
+def begun(folder: Path, recipe: Recipe) -> Record | None:
     """The record of a run that has left weights here, which must be a run of `recipe`."""
     if not (record := _recorded(folder)) or not (
         record.finished
@@ -79,6 +79,13 @@ def _begun(folder: Path, recipe: Recipe) -> Record | None:
     return record
 
 
+def occupied(folder: Path, by: str) -> InputError:
+    return InputError(
+        f"{folder} holds {by}. Choose another folder, or replace it with overwrite=True "
+        "(--overwrite)."
+    )
+
+
 def _recorded(folder: Path) -> Record | None:
     if not (folder / RUN_RECORD).exists():
         return None
@@ -90,9 +97,9 @@ def training_files(folder: Path) -> list[Path]:
     """What training, or a coder's `save`, has written in `folder`, with the record last."""
     names = *native.FILES, native.CONFIG
     layers = sorted(path for path in folder.glob("layer_*") if not path.is_symlink())
-    if (folder / SET_MARK).exists():
+    if (folder / sets.RUNS_MARK).exists():
         runs = [file for layer in layers for file in training_files(layer)]
-        return [folder / sets.CONFIG, *runs, folder / SET_MARK]
+        return [folder / sets.CONFIG, *runs, folder / sets.RUNS_MARK]
     saved = [folder / name for name in names]
     whole_set = [*(layer / name for layer in layers for name in names), folder / sets.CONFIG]
     if not (record := _recorded(folder)):

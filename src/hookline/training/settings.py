@@ -32,7 +32,10 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid"):
     bias_gain: Positive | None = None
     """How much faster the encoder's bias learns than its weights. By default 0.4 · √width."""
     skip_gain: Positive = 0.1
-    """The learning rate of a transcoder's skip, as a share of the others'."""
+    """The learning rate of a transcoder's skip, as a share of the others'.
+
+    A faster skip lowers the error a little, but takes common features before latents find them.
+    """
     freeze_decoder: bool = False
     """Whether the decoder's directions stay as they start. With a random start, a baseline."""
 

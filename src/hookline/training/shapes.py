@@ -15,7 +15,7 @@ from hookline.coders.architectures import architecture_named
 from hookline.coders.config import CrosscoderConfig, TranscoderConfig
 from hookline.errors import InputError
 from hookline.store.reader import matching_columns
-from hookline.training.loader_rows import Data, LoaderRows, stores_in
+from hookline.training.loader_rows import Data, rows_of, stores_in
 from hookline.training.rows import RowSource
 from hookline.training.settings import default_k
 
@@ -142,7 +142,7 @@ def choose_config(
 ) -> SparseAutoencoderConfig:
     """A config for `site`, with as many latents as there are rows to train."""
     shape = Shape(architecture, latents, k, prefixes, l1_coefficient, n_components)
-    return _suited(LoaderRows(store, [site]), 0, shape)  # type: ignore[return-value]
+    return _suited(rows_of(store, [site]), 0, shape)  # type: ignore[return-value]
 
 
 def plan_sweep(

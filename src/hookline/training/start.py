@@ -19,7 +19,6 @@ from hookline.training.state import Units, Whitening
 from hookline.training.step import Block
 
 _CALIBRATION_ROWS = 256
-_SKIP_RIDGE = 0.01
 _FEWEST_ROUNDS, _MOST_LATENTS_A_ROUND = 16, 4096
 
 
@@ -37,8 +36,7 @@ def start(
     # Fitted once, because ranks on different processors would round differently.
     with comm.agree():
         fitted = _fit(block, sample) if comm.get_rank() == 0 else []
-    skip = [] if state.skip is None else [state.skip.value]
-    tensors = (*state.inputs, *state.targets, *state.whitening, *skip)
+    tensors = (*state.inputs, *state.targets, *state.whitening)
     for tensor, value in zip(tensors, comm.broadcast_object(fitted), strict=True):
         tensor.copy_(value)
 
@@ -63,7 +61,7 @@ def start(
 
 
 def _fit(block: Block, sample: Pair) -> list[Tensor]:
-    """The tensors of the inputs' units, the targets' units, the whitening and any skip."""
+    """The tensors of the inputs' units, the targets' units and the whitening."""
     recipe, device = block.recipe, block.state.lengths.device
     rows = sample.inputs[: recipe.tuning.sample_rows].to(device).float()
     inputs = targets = _fit_each_site(rows, recipe)
@@ -71,23 +69,9 @@ def _fit(block: Block, sample: Pair) -> list[Tensor]:
         written = sample.targets[: recipe.tuning.sample_rows].to(device).float()
         targets = fit_units(written, recipe.writes, recipe.tuning)
     rows = inputs.scaled(rows)
-    roots = inputs.weights(rows).sqrt()[:, None]
-    rows *= roots
+    rows *= inputs.weights(rows).sqrt()[:, None]
     whitening = _fit_whitening(rows, len(block.state.whitening.shrinkage), recipe.tuning)
-    tensors = [*inputs, *targets, *whitening]
-    if recipe.config.has_skip:
-        rows -= rows @ whitening.axes.float() @ whitening.shrinkage.float()
-        written = targets.scaled(written)
-        more = (targets.weights(written).sqrt()[:, None] / roots).clamp_(max=1)
-        tensors.append(_least_squares(rows.mul_(more), written.mul_(roots * more)))
-    return [tensor.cpu() for tensor in tensors]
-
-
-def _least_squares(inputs: Tensor, targets: Tensor) -> Tensor:
-    """A skip starts as the best linear map, so that latents start on what that leaves."""
-    covariance = (inputs.T @ inputs).double()
-    covariance.diagonal().add_(_SKIP_RIDGE * covariance.diagonal().mean())
-    return torch.linalg.solve(covariance, (inputs.T @ targets).double()).T
+    return [tensor.cpu() for tensor in (*inputs, *targets, *whitening)]
 
 
 def _fit_each_site(rows: Tensor, recipe: Recipe) -> Units:

@@ -14,11 +14,11 @@ from hookline.coders.formats import sets
 from hookline.errors import InputError
 from hookline.models.mlps import pairs_among
 from hookline.parallel import get_global_communicator
-from hookline.training.loader_rows import Data, LoaderRows, stores_in
-from hookline.training.loop import prepare, train
+from hookline.training.loader_rows import Data, rows_of, stores_in
+from hookline.training.loop import check_machine, prepare, train
 from hookline.training.planning import Options, make_recipe
 from hookline.training.run import Job
-from hookline.training.run_folder import SET_MARK, result_in, training_files
+from hookline.training.run_folder import begun, occupied, training_files
 from hookline.training.shapes import Shape
 
 Pairs = Sequence[tuple[str, str]]
@@ -51,6 +51,11 @@ def train_transcoder(
     comm, settings = get_global_communicator(), Options.of("train_transcoder", options)
     with comm.agree():
         root, data = prepare(out, settings, comm), stores_in(store) or store
+        if not isinstance(reads, str | None) or not isinstance(writes, str | None):
+            raise InputError(
+                "reads and writes are sites' names. Give tensors as in "
+                'train_transcoder({"x": inputs, "y": targets}, reads="x", writes="y").'
+            )
         pairs = (
             _known_pairs(data, settings) if reads is None or writes is None else [(reads, writes)]
         )
@@ -113,6 +118,8 @@ def train_transcoders(
                 _job(data, [pair], own, shape, root and sets.layer_folder(root, number))
                 for number, (pair, own) in enumerate(zip(chosen, each, strict=True))
             ]
+            for job in jobs:
+                check_machine([job], settings, comm)
     if together:
         return train(jobs, settings, comm)[0]  # type: ignore[return-value]
     if root is not None:
@@ -131,20 +138,16 @@ def _claim(root: Path, jobs: list[Job], overwrite: bool) -> None:
         for job in jobs:
             job.source.verify()
         discard(root, "a training run", training_files)
-    if not (root / SET_MARK).exists() and training_files(root):
-        found = "another kind of run, or a saved coder"
-    elif sets.layer_folder(root, len(jobs)).exists():
-        found = f"more than {len(jobs)} layers"
-    else:
-        claim_folder(root, "a set of transcoders", mark=SET_MARK)
-        if not all(job.folder and result_in(job.folder, job.recipe).exists() for job in jobs):
-            with writing(root):
-                (root / sets.CONFIG).unlink(missing_ok=True)
-        return
-    raise InputError(
-        f"{root} holds {found}. Choose another folder, or replace it with overwrite=True "
-        "(--overwrite)."
-    )
+    if not (root / sets.RUNS_MARK).exists() and training_files(root):
+        raise occupied(root, "another kind of run, or a saved coder")
+    if sets.layer_folder(root, len(jobs)).exists():
+        raise occupied(root, f"more than {len(jobs)} layers")
+    # This refuses any layer that was begun with other settings, before anything is changed.
+    records = [begun(sets.layer_folder(root, n), job.recipe) for n, job in enumerate(jobs)]
+    claim_folder(root, "a set of transcoders", mark=sets.RUNS_MARK)
+    if not all(record and record.finished for record in records):
+        with writing(root):
+            (root / sets.CONFIG).unlink(missing_ok=True)
 
 
 def _job(
@@ -159,7 +162,7 @@ def _job(
     reads, writes = ([spelt_as_in(names, pair[side]) for pair in pairs] for side in (0, 1))
     if same := [read for read, written in zip(reads, writes, strict=True) if read == written]:
         raise InputError(f"{same[0]!r} is both read and predicted, as by an SAE. Use train_sae.")
-    source = LoaderRows(data, reads, writes, **options.row_choices(stores_in(data)))
+    source = rows_of(data, reads, writes, **options.row_choices(stores_in(data)))
     return Job(source, make_recipe(source, config, options, shape), folder)
 
 

@@ -125,6 +125,12 @@ def _read_folder(folder: Path) -> Coder | list[Coder]:
     for name, read in _READERS.items():
         if name in names:
             return read(folder)
+    if sets.RUNS_MARK in names:
+        raise InputError(
+            f"{folder} holds a set of transcoders whose training has not finished. Run the "
+            "command that began it again, and it will go on. Each finished layer loads from its "
+            "own folder."
+        )
     if runs.layers_in(folder):
         return runs.read(folder)
     if circuit_tracer.is_in(folder):

@@ -15,6 +15,8 @@ from hookline.errors import DamagedFileError
 
 CONFIG = "transcoders.json"
 VERSION = 1
+RUNS_MARK = ".hookline-transcoders"
+"""Marks a folder in which each layer is a training run of its own."""
 FILES = tuple(
     one for name in (*native.FILES, native.CONFIG) for one in numbered(f"layer_{{}}/{name}")
 )
