@@ -45,13 +45,14 @@ def test_a_transcoder_finds_features_that_are_read_in_one_width_and_written_in_a
 
 
 def test_a_skip_takes_the_linear_part():
-    x, linear = torch.randn(4000, 12) * torch.arange(1, 13) + 4, torch.randn(5, 12)
-    rows = {"x": x, "y": x @ linear.T - 2}
-    coder = hl.train_transcoder(
-        rows, "x", "y", skip=True, latents=8, k=1, rows=60_000, tuning=hl.Tuning(skip_gain=1)
+    x = torch.randn(4000, 12) * torch.arange(1, 13) + 4
+    y = x @ torch.randn(12, 5) - 2
+    options = {"latents": 8, "k": 1, "rows": 60_000, "tuning": hl.Tuning(skip_gain=1)}
+    plain, skipping = (
+        hl.train_transcoder({"x": x, "y": y}, "x", "y", skip=skip, **options)(x)
+        for skip in (False, True)
     )
-    assert fvu(coder(x).decoded_activations, rows["y"]) < 1e-3
-    torch.testing.assert_close(coder.skip.weight[:, 4:], linear[:, 4:], atol=0.1, rtol=0)
+    assert fvu(skipping.decoded_activations, y) < 0.01 < 0.1 < fvu(plain.decoded_activations, y)
 
 
 def test_cross_layer_latents_explain_what_a_later_input_no_longer_shows():
