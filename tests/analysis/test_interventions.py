@@ -141,6 +141,11 @@ def test_several_sites_each_get_the_edits(model, sae):
         expected = model(IDS).logits
     with hl.steer(model, sae, sites[::2], clamp={3: 2}):
         assert torch.equal(model(IDS).logits, expected)
+    cross = made_coders.crosscoder([tiny.WIDTH] * 2, [{"site": site} for site in sites[:2]])
+    with hl.steer(model, cross, add={3: 2}):
+        expected = model(IDS).logits
+    with hl.steer(model, cross, [*sites[:2], f"0/{sites[0]}"], add={3: 2}):
+        assert torch.equal(model(IDS).logits, expected)
     transcoder = made_coders.transcoder(tiny.WIDTH, tiny.WIDTH)
     with pytest.raises(InputError, match="reads one site"), hl.steer(model, transcoder, sites):
         pass

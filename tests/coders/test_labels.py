@@ -9,7 +9,7 @@ import torch
 import hookline as hl
 from hookline.coders.formats.label_files import NAME
 from hookline.errors import DamagedFileError, HooklineWarning, InputError
-from tests import made_coders
+from tests import made_coders, tiny
 from tests.stores import write
 
 SAMPLES = Path(__file__).parent.parent / "samples"
@@ -159,3 +159,18 @@ def test_a_probe_names_its_latents_and_keeps_their_labels(cli, tmp_path):
     probe = hl.Probe.load(tmp_path / "p" / "x")
     assert probe.as_dict()["latent_labels"] == {"5": sae.labels[5]}
     assert hl.train_probe(store, "x", sae=sae, k=2).latent_labels == sae.labels
+
+
+def test_a_whole_run_writes_its_page_again_once_it_is_labelled(tmp_path):
+    model, data = tiny.gpt2(tmp_path / "model", layers=2), tiny.corpus(tmp_path, 12)
+
+    def run():
+        return hl.run(tmp_path / "run", model, data, latents=16, k=2, rows=512, kernels="torch")
+
+    sae = hl.load_coder(folder := run().coder)
+    sae.labels = {latent: f"kind {latent}" for latent in range(16)}
+    sae.save(folder)
+    for result in (run(), run()):
+        latent, _, _ = first = result.highlights[0]
+        assert first.label == f"kind {latent}"
+        assert "kind 15" in result.report.read_text()

@@ -76,9 +76,10 @@ def steer(
     if site is None and coder is None:
         site = _site_of_probes([probe, *(one.target for one in edits)])
     edits = [one._replace(target=_from_probe(one.target, probe)) for one in edits]
+    attached = [attach(model, coder, name, writes) for name in _each_site(module, coder, site)]
     with ExitStack() as stack:
-        for name in _each_site(module, coder, site):
-            sites = attach(model, coder, name, writes)
+        # A crosscoder's site may have been given both with its number and without.
+        for sites in {tuple(one.writes): one for one in attached}.values():
             change, first = _Change(coder, sites, edits, error_term), sites.written[0]
             if named is None:
                 where = OrdinaryPositions(module, first, *skipped)
