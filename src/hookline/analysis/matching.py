@@ -104,9 +104,10 @@ def match(
         layers.append(_match(first, second, one_to_one, offset, place))
         offset += len(second)
     nearest, nearest_cosine, partner, cosine = map(np.concatenate, zip(*layers, strict=True))
+    numberings = numbering, other_numbering
     if not one_to_one:
-        partner = cosine = None
-    return Matches(nearest, nearest_cosine, partner, cosine, (numbering, other_numbering))
+        return Matches(nearest, nearest_cosine, None, None, numberings)
+    return Matches(nearest, nearest_cosine, partner, cosine, numberings)
 
 
 def _groups(given: Any, by: str) -> tuple[list[Tensor], Numbering | None]:
