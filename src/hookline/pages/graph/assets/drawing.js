@@ -1,8 +1,9 @@
 // The picture: boxes as buttons, over edges as curves. Only the strongest edges are drawn, until
 // the pointer or the selection lights those of one box.
 
-const [FEWEST_EDGES, MOST_EDGES, MOST_LIT] = [36, 150, 12];
-const [MAIN_BOXES, SCROLL_BAR] = [40, 10];
+const [SPARE_EDGES, MOST_EDGES, MAIN_BOXES] = [8, 150, 40];
+const [MOST_LIT, FAINTEST_LIT] = [12, 0.02];
+const SCROLL_BAR = 10;
 
 // `weights` and `scores` are (boxes, boxes), with a row for each target.
 const picture = { key: null, boxes: [], boxOf: new Map(), weights: null, scores: null, marked: [] };
@@ -62,7 +63,7 @@ const strongest = (edges, count) =>
 
 function strongEdges() {
   const { boxes, scores } = picture;
-  const count = Math.min(Math.max(boxes.filter((box) => !isEnd(box)).length, FEWEST_EDGES), MOST_EDGES);
+  const count = Math.min(boxes.filter((box) => !isEnd(box)).length + SPARE_EDGES, MOST_EDGES);
   const least = scores.filter((score) => score > 0).sort().at(-count) ?? 0;
   const edges = new Set();
   scores.forEach((score, edge) => score > 0 && score >= least && edges.add(edge));
@@ -115,7 +116,7 @@ function button(box, largest) {
 
 function grid({ columns, rows }) {
   const bands = columns.map(({ left, width }) => element("i", { "--x": `${left}px`, "--width": `${width}px` }));
-  const names = rows.flatMap(({ y, bottom }, layer) => [
+  const names = rows.flatMap(({ layer, y, bottom }) => [
     element("span", { "--y": `${y}px` }, `L${layer}`),
     element("hr", { "--y": `${Math.round(bottom)}px` }),
   ]);
@@ -155,7 +156,8 @@ const entryBox = () => selectedBox() ?? picture.boxOf.get(answer);
 // Bring out one box with its edges and neighbours, or with none given, the whole picture.
 function light(box) {
   for (const { button } of picture.marked) button.classList.remove("near");
-  const both = box ? [edgesInto(box), edgesOutOf(box)].flatMap((edges) => strongest(edges, MOST_LIT)) : [];
+  const notable = (edge, _, [first]) => picture.scores[edge] >= FAINTEST_LIT * picture.scores[first];
+  const both = box ? [edgesInto(box), edgesOutOf(box)].flatMap((edges) => strongest(edges, MOST_LIT).filter(notable)) : [];
   picture.marked = box ? [box, ...both.flatMap(endsOf)] : [];
   for (const { button } of picture.marked) button.classList.add("near");
   byId("lit").replaceChildren(...curves(strongest(both, Infinity)));

@@ -7,6 +7,7 @@ const DENSE = { lane: 12, dot: 11 };
 const [WIDEST_CAPTION, MOST_CAPTIONS, MOST_ROOMY] = [128, 48, 400];
 // Rows take this much of the height at most, so that edges can be followed between them.
 const SHARE_FOR_ROWS = 0.8;
+const MOST_ROWS_KEPT = 8;
 
 const ruler = document.createElement("canvas").getContext("2d");
 ruler.font = `500 12px ${getComputedStyle(document.body).fontFamily}`;
@@ -61,7 +62,7 @@ function fit(cells, inner, floors, width, height) {
   const ranked = inner.toSorted((a, b) => claim(b) - claim(a));
   const chosen = ranked.filter((box) => box.isChosen).length;
   // A long prompt scrolls sideways in any case, so it may as well have some captions.
-  const room = sum(floors) > width - 160 ? sum(floors) + 320 : width;
+  const room = sum(floors) > width - 160 ? sum(measure(cells, ranked, 0, ROOMY, floors, height).widths) + 420 : width;
   const most = Math.min(ranked.length, Math.max(MOST_CAPTIONS, chosen));
   for (let captions = most; captions >= chosen && ranked.length <= MOST_ROOMY; captions--) {
     const plan = measure(cells, ranked, captions, ROOMY, floors, height);
@@ -75,8 +76,11 @@ function layOut(boxes, viewWidth, viewHeight) {
   for (const box of boxes.filter(isEnd)) box.width = captionWidth(box);
   const [tokens, logits] = ["token", "logit"].map((kind) => boxes.filter((box) => box.kind === kind));
   const inner = boxes.filter((box) => !isEnd(box));
-  const cells = range(0, data.layers).map(() => data.tokens.map(() => []));
-  for (const box of inner) cells[box.lead.layer][box.lead.position].push(box);
+  // A deep model has no room for its empty layers.
+  const isShown = (layer) => data.layers <= MOST_ROWS_KEPT || inner.some((box) => box.lead.layer === layer);
+  const layers = range(0, data.layers).filter(isShown);
+  const cells = layers.map(() => data.tokens.map(() => []));
+  for (const box of inner) cells[layers.indexOf(box.lead.layer)][box.lead.position].push(box);
   const floors = data.tokens.map((text) => textWidth(tokenText(text)) + 13);
   for (const box of tokens) floors[box.lead.position] = box.width + 3;
 
@@ -101,15 +105,15 @@ function layOut(boxes, viewWidth, viewHeight) {
     }),
   );
   const heights = dealt.map((row) => Math.max(0.6, ...row.map((cell) => cell.length)) * size.lane);
-  const gap = Math.max((between + ROOMY.lane - sum(heights)) / (data.layers + 1), 3);
-  const height = Math.round(MARGIN.top + MARGIN.bottom + ROOMY.lane + sum(heights) + gap * (data.layers + 1));
+  const gap = Math.max((between + ROOMY.lane - sum(heights)) / (layers.length + 1), 3);
+  const height = Math.round(MARGIN.top + MARGIN.bottom + ROOMY.lane + sum(heights) + gap * (layers.length + 1));
   let floor = height - MARGIN.bottom - ROOMY.lane / 2;
   const rows = dealt.map((row, layer) => {
     const y = (floor -= gap + heights[layer]) + heights[layer] / 2;
     row.forEach((cell, column) =>
       cell.forEach((lane, n) => spread(lane, columns[column], y + (n - (cell.length - 1) / 2) * size.lane, layer + n)),
     );
-    return { y, bottom: y + (heights[layer] + gap) / 2 };
+    return { layer: layers[layer], y, bottom: y + (heights[layer] + gap) / 2 };
   });
 
   for (const box of tokens) {

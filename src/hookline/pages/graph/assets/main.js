@@ -21,7 +21,7 @@ function update({ panel = true } = {}) {
   markSelected();
   showTools();
   if (panel) showPanel();
-  if (address() !== (location.hash || "#")) location.replace(address());
+  if (address() !== (location.hash || "#")) history.replaceState(null, "", address());
 }
 
 function select(thing) {
@@ -80,12 +80,12 @@ byId("sheet").onclick = (event) => {
 };
 byId("nodes").onpointerover = (event) => light(boxAt(event) ?? selectedBox());
 byId("nodes").onpointerout = () => light(selectedBox());
+byId("scroller").onscroll = ({ target }) => byId("grid").style.setProperty("--scrolled", `${target.scrollLeft}px`);
 byId("keep").oninput = () => change({ stop: byId("keep").valueAsNumber });
 byId("only").onclick = () => change({ onlyPinned: !state.onlyPinned });
 addEventListener("keydown", onKey);
 addEventListener("resize", () => update({ panel: false }));
 addEventListener("hashchange", () => {
-  if (address() === (location.hash || "#")) return;
   readAddress();
   update();
 });
