@@ -25,11 +25,11 @@ MODEL, SITE = "EleutherAI/pythia-70m", "gpt_neox.layers.2"
 SIZE = {"latents": 4096, "k": 32, "rows": 512_000}
 # A prompt, a contrasting one, and the token that should follow each.
 QUESTIONS = [
-    ("If the value is not True, it must be", "If the value is not False, it must be", " False", " True"),
+    ("If it is not True, it must be", "If it is not False, it must be", " False", " True"),
     ("The keys in the dictionary", "The key in the dictionary", " are", " is"),
     ("Open the file for reading and", "Open the file for writing and", " writing", " reading"),
     ("Return the minimum and the", "Return the left and the", " maximum", " right"),
-]  # fmt: skip
+]
 LONG = "A dictionary maps each of its keys to one value, and finds any of them in constant time. "
 
 

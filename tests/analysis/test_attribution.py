@@ -5,7 +5,6 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from pytest import approx
 
 import hookline as hl
 from hookline.analysis import attribution
@@ -86,15 +85,15 @@ def test_gradient_scores_are_activation_times_gradient_and_add_up_to_the_site(mo
     latents = latents_of(sae, x)
     scores = latents * (gradient @ sae.decoder.weight)
     active = [(at, j) for at, j in latents.nonzero().tolist() if at]
-    assert by_place(why) == approx({(SITE, at, j): scores[at, j].item() for at, j in active})
-    assert why.prompts[0].value == approx(value.item())
-    assert total(why, SITE) == approx(((x - sae.tied_bias) * gradient)[1:].sum().item())
+    assert by_place(why) == pytest.approx({(SITE, at, j): scores[at, j].item() for at, j in active})
+    assert why.prompts[0].value == pytest.approx(value.item())
+    assert total(why, SITE) == pytest.approx(((x - sae.tied_bias) * gradient)[1:].sum().item())
 
     errors = ((x - sae.decode(latents)) * gradient).sum(1)[1:].abs().sum()
-    assert why.error_share == approx((errors / (errors + scores[1:].abs().sum())).item())
+    assert why.error_share == pytest.approx((errors / (errors + scores[1:].abs().sum())).item())
     first = why.top(3)[0]
-    assert abs(first.score) == approx(scores[1:].abs().max().item())
-    assert first.activation == approx(latents[first.position, first.latent].item())
+    assert abs(first.score) == pytest.approx(scores[1:].abs().max().item())
+    assert first.activation == pytest.approx(latents[first.position, first.latent].item())
     assert first.token == PROMPT[first.position - 1]
     assert all(one.grad is None for one in model.module.parameters())
 
@@ -115,8 +114,8 @@ def test_a_sets_latent_is_scored_at_every_site_that_it_writes(model, cross_layer
         for at in range(1, len(a)):
             errors[site, at, None] = (error[at] @ gradients[layer][at]).item()
     why = hl.attribute(model, coders, PROMPT, YES, NO)
-    assert by_place(why) == approx(expected)
-    assert by_place(why.errors) == approx(errors)
+    assert by_place(why) == pytest.approx(expected)
+    assert by_place(why.errors) == pytest.approx(errors)
 
     exact = hl.attribute(model, coders, PROMPT, YES, NO, method="ablation")
     for one in exact.top(12):
@@ -124,7 +123,7 @@ def test_a_sets_latent_is_scored_at_every_site_that_it_writes(model, cross_layer
         written = torch.zeros(len(inputs[0]), coders[layer].config.output_width).double()
         written[one.position] = latents[layer][one.position, j] * coders[layer].directions[j]
         removed = dict(zip(mlps[layer:], written.split(tiny.WIDTH, 1), strict=False))
-        assert one.score == approx(fall(model, removed))
+        assert one.score == pytest.approx(fall(model, removed))
 
 
 @pytest.mark.parametrize("normalise", [None, "standardise"])
@@ -136,13 +135,15 @@ def test_ablation_agrees_with_steering_and_the_gradient_with_a_small_step(model,
     assert len(exact) == K
     for one in exact:
         with hl.steer(model, sae, ablate=[one.latent]):
-            assert one.score == approx(plain - stepped(model))
+            assert one.score == pytest.approx(plain - stepped(model))
         with hl.steer(model, sae, add={one.latent: 1e-6 * one.activation}):
             slope = (stepped(model) - plain) / 1e-6
-        assert estimates[SITE, 1, one.latent] == approx(slope, rel=1e-3)
+        assert estimates[SITE, 1, one.latent] == pytest.approx(slope, rel=1e-3)
     x = plain_pass(model, "a")[1][SITE][1].detach()
     error = (x - sae(x).decoded_activations) * torch.tensor([[0], [1]])
-    assert exact.errors[0].score == approx(plain - plain_pass(model, "a", {SITE: -error})[0].item())
+    assert exact.errors[0].score == pytest.approx(
+        plain - plain_pass(model, "a", {SITE: -error})[0].item()
+    )
 
 
 def stepped(model):
@@ -154,7 +155,7 @@ def test_a_limit_ablates_the_largest_by_gradient(model):
     exact = by_place(hl.attribute(model, sae, PROMPT, YES, NO, method="ablation"))
     largest = by_place(hl.attribute(model, sae, PROMPT, YES, NO).top(3))
     some = hl.attribute(model, sae, PROMPT, YES, NO, method="ablation", limit=3)
-    assert by_place(some) == approx({place: exact[place] for place in largest})
+    assert by_place(some) == pytest.approx({place: exact[place] for place in largest})
     assert len(some.errors) == 3
 
 
@@ -163,7 +164,7 @@ def test_integrated_scores_add_up_to_the_fall_without_the_site(model, monkeypatc
     sae = made_sae()
     x = plain_pass(model, PROMPT)[1][SITE][1].detach()
     why = hl.attribute(model, sae, PROMPT, YES, NO, method="integrated", steps=100)
-    assert total(why, SITE) == approx(fall(model, {SITE: x - sae.tied_bias}), rel=1e-3)
+    assert total(why, SITE) == pytest.approx(fall(model, {SITE: x - sae.tied_bias}), rel=1e-3)
 
 
 @pytest.mark.parametrize("normalise", [None, "rescale"])
@@ -171,8 +172,8 @@ def test_against_a_baseline_the_integrated_scores_add_up_to_the_difference(model
     sae = made_sae(normalise=normalise)
     why = hl.attribute(model, sae, PROMPT, YES, NO, method="integrated", steps=100, baseline=OTHER)
     value, other = (plain_pass(model, text)[0].item() for text in (PROMPT, OTHER))
-    assert why.prompts[0][2:] == approx((value, other))
-    assert total(why, SITE) == approx(value - other, rel=1e-3)
+    assert why.prompts[0][2:] == pytest.approx((value, other))
+    assert total(why, SITE) == pytest.approx(value - other, rel=1e-3)
     assert {one.position for one in why} == {3, 4, 5}
     assert any(one.activation == 0 < one.baseline_activation for one in why)
 
@@ -187,9 +188,9 @@ def test_against_a_baseline_a_sets_terms_make_up_each_sites_change(model, cross_
         gradient = plain_gradient(model, site)
         skip = (own[site][0] - other[site][0]) @ coders[layer].skip.weight.T
         found = sum(one.score for one in why.skips if one.site == site)
-        assert found == approx((skip * gradient).sum().item())
+        assert found == pytest.approx((skip * gradient).sum().item())
         whole += ((own[site][1] - other[site][1]) * gradient).sum().item()
-    assert sum(total(why, site) for site in mlps) == approx(whole)
+    assert sum(total(why, site) for site in mlps) == pytest.approx(whole)
 
 
 def test_a_crosscoder_is_scored_at_each_of_its_sites(model):
@@ -202,7 +203,7 @@ def test_a_crosscoder_is_scored_at_each_of_its_sites(model):
     for site, directions in zip(sites, cross.split(cross.directions), strict=True):
         scores = latents * (plain_gradient(model, site) @ directions.T)
         own = {place: score for place, score in found.items() if place[0] == site}
-        assert own == approx({place: scores[place[1:]].item() for place in own})
+        assert own == pytest.approx({place: scores[place[1:]].item() for place in own})
 
 
 @pytest.mark.parametrize("method", attribution.METHODS)
@@ -214,10 +215,10 @@ def test_many_prompts_and_coders_give_what_each_gives_alone(model, method):
         for place, (prompt, target) in enumerate(zip(prompts, targets, strict=True)):
             own = (one for one in together.top(None, prompt=place) if one.coder == number)
             alone = hl.attribute(model, coder, prompt, target, method=method)
-            assert by_place(own) == approx(by_place(alone))
+            assert by_place(own) == pytest.approx(by_place(alone))
     first = together.by_latent(1)[0]
     own = [one for one in together if (one.coder, one.latent) == (first.coder, first.latent)]
-    assert first.score == approx(sum(one.score for one in own) / 3)
+    assert first.score == pytest.approx(sum(one.score for one in own) / 3)
     assert first.prompts == len({one.prompt for one in own})
     assert "Mean score" in str(together)
     assert json.loads(json.dumps(together.as_dict(2)))["effects"][1]["score"] == (
@@ -230,7 +231,7 @@ def test_a_function_sees_every_position_and_the_default_is_the_likeliest_token(m
     ids = model.tokenizer.encode(PROMPT)
     early = hl.attribute(model, sae, ids, lambda logits: logits[0, 2, YES])
     shorter = by_place(hl.attribute(model, sae, ids[:3], YES))
-    assert by_place(one for one in early if one.score) == approx(shorter)
+    assert by_place(one for one in early if one.score) == pytest.approx(shorter)
     likeliest = model.module(torch.tensor([ids])).logits[0, -1].argmax()
     assert hl.attribute(model, sae, PROMPT).top() == hl.attribute(model, sae, ids, likeliest).top()
 

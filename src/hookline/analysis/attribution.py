@@ -1,8 +1,7 @@
 """`attribute`: how much each active latent of a prompt adds to a logit."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,15 +9,16 @@ from torch import Tensor
 
 from hookline import models
 from hookline._arguments import check_choice, optional_whole_number, whole_number
-from hookline._console import progress
+from hookline._console import Advance, progress
 from hookline.analysis.effects import Attribution, Question, Scores
+from hookline.analysis.prompt_lists import of_one_length, read_baselines, read_prompts
 from hookline.analysis.prompt_passes import Attached, Coders, Layer, Passes, attach_all
-from hookline.analysis.prompts import Prompt, PromptLike, is_several, read_prompt
+from hookline.analysis.prompts import Prompt, PromptLike
 from hookline.analysis.splice import Splice
 from hookline.analysis.targets import Target, TargetLike, Token, read_targets, values_of
 from hookline.analysis.terms import Terms
 from hookline.coders.applying import check_whole
-from hookline.errors import HooklineWarning, InputError
+from hookline.errors import InputError
 from hookline.models import cpu, language
 from hookline.models.inputs import logits_of
 
@@ -77,15 +77,17 @@ def attribute(
         coders = attach_all(loaded, coder, site, writes, other_model=other_model)
         for one in coders:
             check_whole(one.coder, "Attribute with")
-        prompts = _read_all(loaded, prompt, "Prompt")
-        baselines = None if baseline is None else _read_baselines(loaded, baseline, prompts)
+        prompts = read_prompts(loaded, prompt)
+        baselines = None if baseline is None else read_baselines(loaded, baseline, prompts)
         targets = read_targets(loaded, target, versus, len(prompts))
-        questions, found = {}, []
-        groups = list(_of_one_length(prompts))
-        for numbers in _with_progress("Attributing", groups):
-            batch = _Batch(loaded, coders, numbers, prompts, baselines, targets)
-            found.append(batch.scored(method, steps, limit))
-            questions.update(zip(numbers, batch.questions(), strict=True))
+        questions: dict[int, Question] = {}
+        found = []
+        with _progress("Attributing", len(prompts)) as advance:
+            for numbers in of_one_length(prompts, _TOKENS_AT_ONCE):
+                batch = _Batch(loaded, coders, numbers, prompts, baselines, targets)
+                found.append(batch.scored(method, steps, limit))
+                questions.update(zip(numbers, batch.questions(), strict=True))
+                advance(len(numbers))
     return Attribution(
         method,
         [questions[number] for number in range(len(prompts))],
@@ -153,8 +155,11 @@ class _Batch:
 
     def scored(self, method: str, steps: int, limit: int | None) -> Scores:
         if method == "integrated":
-            each = _with_progress("Integrating", self.terms)
-            scores = [terms.scores(self._mean_gradients(terms, steps)) for terms in each]
+            scores = []
+            with _progress("Integrating", len(self.terms)) as advance:
+                for terms in self.terms:
+                    scores.append(terms.scores(self._mean_gradients(terms, steps)))
+                    advance(1)
         else:
             scores = [terms.scores(self.gradients) for terms in self.terms]
         sizes = list(map(len, scores))
@@ -198,7 +203,7 @@ class _Batch:
     def _ablated(self, chosen: Sequence[Tensor]) -> Tensor:
         """The fall in the target without each term that `chosen` marks, layer by layer."""
         falls, count = [self.values[:0]], sum(int(marks.sum()) for marks in chosen)
-        with progress("Ablating", count) as advance, cpu.tuned(self.passes.model.module):
+        with _progress("Ablating", count) as advance, cpu.tuned(self.passes.model.module):
             for terms, marks in zip(self.terms, chosen, strict=True):
                 for some in filter(len, marks.nonzero()[:, 0].split(self._runs_at_once)):
                     prompts = terms.places[some, 0]
@@ -239,68 +244,10 @@ def _largest(table: Scores, limit: int | None) -> Tensor:
     return marks
 
 
-def _read_all(model: "models.LoadedModel", given: PromptLike, what: str) -> list[Prompt]:
-    prompts = []
-    for number, one in enumerate(given if is_several(given) else [given]):
-        try:
-            prompts.append(read_prompt(model, one))
-        except InputError as error:
-            if not is_several(given) and what == "Prompt":
-                raise
-            raise InputError(f"{what} {number}: {error}") from None
-    if not prompts:
-        raise InputError("The list of prompts is empty. Give one or more.")
-    return prompts
-
-
-def _read_baselines(
-    model: "models.LoadedModel", given: PromptLike, prompts: Sequence[Prompt]
-) -> list[Prompt]:
-    baselines = _read_all(model, given, "Baseline")
-    baselines *= 1 if is_several(given) else len(prompts)
-    if len(baselines) != len(prompts):
-        raise InputError(
-            f"baseline lists {len(baselines)} prompts for {len(prompts)}. Give one for all, or one "
-            "for each."
-        )
-    for prompt, other in zip(prompts, baselines, strict=True):
-        if len(prompt) != len(other):
-            raise InputError(
-                f"A baseline is compared position by position, but it has {len(other)} tokens, "
-                f"{other.tokens!r:.300}, and the prompt {len(prompt)}, {prompt.tokens!r:.300}. "
-                "Give one of the same length."
-            )
-        differs, both = prompt.ids != other.ids, prompt.kept & other.kept
-        if not differs.any():
-            raise InputError("The baseline has the same tokens as the prompt. Give another.")
-        if unseen := (differs & ~both).nonzero()[:, 0].tolist():
-            warnings.warn(
-                f"The baseline differs from the prompt at position {unseen[0]}, which is left out, "
-                "so the scores miss part of the difference. Put a token before the first word.",
-                HooklineWarning,
-                stacklevel=3,
-            )
-    return baselines
-
-
-def _of_one_length(prompts: Sequence[Prompt]) -> Iterator[list[int]]:
-    """The numbers of prompts that can share a pass without padding."""
-    order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]))
-    for length, group in groupby(order, key=lambda number: len(prompts[number])):
-        numbers, size = list(group), max(_TOKENS_AT_ONCE // length, 1)
-        yield from (numbers[start : start + size] for start in range(0, len(numbers), size))
-
-
 def _ids(prompts: Sequence[Prompt]) -> Tensor:
     return torch.stack([one.ids for one in prompts])
 
 
-def _with_progress(description: str, items: Sequence[Any]) -> Iterator[Any]:
-    """A bar for one item would only flash by."""
-    if len(items) == 1:
-        yield from items
-        return
-    with progress(description, len(items)) as advance:
-        for item in items:
-            yield item
-            advance(1)
+def _progress(description: str, total: int) -> AbstractContextManager[Advance]:
+    """A bar of one step would only flash by."""
+    return progress(description, total) if total > 1 else nullcontext(lambda _: None)
