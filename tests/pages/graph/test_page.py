@@ -184,7 +184,9 @@ def test_pins_groups_and_names_are_kept_in_the_link(view, graph):
     expect(page.locator(".node.group bdi")).to_have_text(HOSTILE)
     expect(box(page, weak)).to_have_text("weak & named")
     assert set(ids(page, ".node:not(.token, .logit)")) == {first.id, weak.id}
-    page.click(".inputs .more")
+    expect(page.locator("h2")).to_contain_text("Next token")
+    while page.is_visible(".inputs .more"):
+        page.click(".inputs .more")
     together = numbers(page, ".inputs .line:has(.group) .number")
     assert together == pytest.approx([float(graph.weights[0, members].sum())], rel=0.05)
     page.click(".node.group")
