@@ -275,6 +275,9 @@ def test_a_baseline_that_differs_where_nothing_is_scored_warns(model):
         ({"prompt": [1, 300]}, "token id 300"),
         ({"prompt": [1.5, 2]}, "Give one text"),
         ({"baseline": "cat"}, "it has 4 tokens.*the prompt 6"),
+        ({"prompt": "a\udcff"}, "prompt is not valid Unicode"),
+        ({"target": "\udcff"}, "target is not valid Unicode"),
+        ({"prompt": "a<end>", "baseline": "<end>a"}, "Every position is left out"),
         ({"baseline": PROMPT}, "same tokens"),
         ({"baseline": [OTHER, OTHER]}, "lists 2 prompts for 1"),
         ({"method": "exact"}, "Choose from: 'gradient'"),
@@ -315,6 +318,14 @@ def test_a_coder_of_another_model_is_refused_unless_that_is_meant(tmp_path):
     sae = made_sae()
     sae.provenance = Provenance(model=model.name, site=SITE, revision="earlier")
     with pytest.warns(hl.HooklineWarning, match="revision earlier"):
+        hl.attribute(model, sae, PROMPT)
+
+
+@pytest.mark.parametrize("name", ["encoder.weight", "encoder.bias", "decoder.weight", "tied_bias"])
+def test_a_coder_that_holds_nan_gives_no_scores(model, name):
+    sae = made_sae()
+    sae.get_parameter(name)[0] = torch.nan
+    with pytest.raises(InputError, match="coder's weights are finite"):
         hl.attribute(model, sae, PROMPT)
 
 

@@ -74,7 +74,8 @@ def attribute(
     with torch.inference_mode(False), torch.no_grad():
         loaded = models.as_loaded(model, tokenizer=tokenizer)
         language.need_causal(loaded, "Attribution")
-        coders = attach_all(loaded, coder, site, writes, other_model=other_model)
+        # A scan of a set's weights would take a tenth of the call, so the scores are checked.
+        coders = attach_all(loaded, coder, site, writes, other_model=other_model, scan=False)
         for one in coders:
             check_whole(one.coder, "Attribute with")
         prompts = read_prompts(loaded, prompt)
@@ -164,12 +165,14 @@ class _Batch:
             scores = [terms.scores(self.gradients) for terms in self.terms]
         sizes = list(map(len, scores))
         prompts, positions = torch.cat([terms.places for terms in self.terms]).T
+        activations, baselines = torch.cat([terms.activations for terms in self.terms], 1)
         table = Scores(
             self.numbers[prompts],
             torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)),
             positions,
             torch.cat([terms.latents for terms in self.terms]),
-            *torch.cat([terms.activations for terms in self.terms], 1),
+            activations,
+            baselines,
             torch.cat(scores),
             torch.ones(sum(sizes), dtype=torch.bool),
         )
@@ -179,7 +182,7 @@ class _Batch:
         if not (table.score.isfinite().all() and self.values.isfinite().all()):
             raise InputError(
                 "The target or its scores are NaN or infinite. Run the model in float32, and check "
-                "that a target function is finite, with a finite gradient."
+                "that the coder's weights are finite, and a target function's gradient too."
             )
         return table
 

@@ -175,7 +175,7 @@ class Attribution:
             what += f" ({first.baseline_value:.2f} in the baseline)"
         return [what, f"{self.method} scores", f"error share {self.error_share:.0%}"]
 
-    def _table(self) -> list[Sequence[object]]:
+    def _table(self) -> Sequence[Sequence[object]]:
         if len(self.prompts) > 1:
             return [("Mean score", "Latent", "Site", "Prompts", "Label")] + [
                 (f"{one.score:+.3f}", as_text(one.latent), one.site, one.prompts, one.label or "")

@@ -45,10 +45,16 @@ def read_baselines(
         differs, both = prompt.ids != other.ids, prompt.kept & other.kept
         if not differs.any():
             raise InputError("The baseline has the same tokens as the prompt. Give another.")
+        if not both.any():
+            raise InputError(
+                "Every position is left out of the prompt or of its baseline. Give two that have "
+                "their special tokens in the same places."
+            )
         if unseen := (differs & ~both).nonzero()[:, 0].tolist():
             warnings.warn(
                 f"The baseline differs from the prompt at position {unseen[0]}, which is left out, "
-                "so the scores miss part of the difference. Put a token before the first word.",
+                "so the scores miss part of the difference. Let them differ only in ordinary "
+                "tokens after the first.",
                 HooklineWarning,
                 stacklevel=3,
             )

@@ -49,6 +49,7 @@ def attach_all(
     writes: str | None,
     *,
     other_model: bool,
+    scan: bool = True,
 ) -> list[Attached]:
     several = list(given) if isinstance(given, list | tuple) else [given]
     if not several:
@@ -56,7 +57,7 @@ def attach_all(
     if len(several) > 1 and (site or writes):
         raise InputError("Each of several coders has its own sites. Leave site and writes out.")
     attached = []
-    for coder in map(as_coder, several):  # type: ignore[arg-type]
+    for coder in (as_coder(one, scan=scan) for one in several):
         if not other_model:
             check_model(model, coder)
         if isinstance(coder, Coder) and coder.config.n_components is not None:

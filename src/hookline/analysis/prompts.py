@@ -45,7 +45,8 @@ def read_prompt(model: "models.LoadedModel", given: PromptLike) -> Prompt:
     """A conversation ends where the reply begins, or inside a last turn that is the assistant's."""
     if model.kind != "text":
         raise InputError(f"{model.name} takes {model.kind}. A prompt needs a model of text.")
-    given = given.tolist() if hasattr(given, "tolist") else given
+    if hasattr(given, "tolist"):
+        given = given.tolist()[0] if _is_batch_of_one(given) else given.tolist()
     if not isinstance(given, str | list | tuple):
         raise _not_a_prompt(given)
     if not given:
@@ -79,7 +80,7 @@ def read_prompt(model: "models.LoadedModel", given: PromptLike) -> Prompt:
 def is_several(given: Any) -> bool:
     """Whether this is a list of prompts, and not one prompt."""
     if getattr(given, "ndim", 0) > 1:
-        return True
+        return not _is_batch_of_one(given)
     is_list = isinstance(given, list | tuple) and len(given) > 0
     return is_list and not (isinstance(given[0], Mapping) or _is_id(given[0]))
 
@@ -90,11 +91,12 @@ def token_id(model: "models.LoadedModel", given: str | int, name: str = "target"
     if _is_id(given):
         ids = [int(given)]
     elif isinstance(given, str) and given:
+        language.check_unicode(given, f"The {name}")
         ids = _as_continuation(model.need_tokenizer(), given)
     else:
         raise InputError(f"The {name} is {given!r:.60}. Give a token's text or its id.")
     if len(ids) != 1:
-        pieces = first_few(ids, 12, lambda id: f"{token_text(model, id)!r} ({id})")
+        pieces = first_few((f"{token_text(model, id)!r} ({id})" for id in ids), 12, str)
         raise InputError(
             f"The {name} {given!r:.60} is {len(ids)} tokens: {pieces or 'none'}. Give one token, "
             "such as the first of these, by its text or its id. Most words begin with a space."
@@ -139,6 +141,11 @@ def check_model(model: "models.LoadedModel", coder: AnyCoder) -> None:
 
 def _is_id(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_batch_of_one(ids: Any) -> bool:
+    """A tokenizer gives one text's ids in this shape."""
+    return getattr(ids, "ndim", None) == 2 and len(ids) == 1
 
 
 def _not_a_prompt(given: Any) -> InputError:

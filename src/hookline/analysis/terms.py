@@ -26,10 +26,9 @@ class Terms:
         self._like = like = layer.at.outputs
         readings = [one.reading for one in (layer, baseline) if one is not None]
         rows, latents, values = _active(readings, like)
-        amounts = sum(
-            sign * own * reading.scale.to(like)[rows, 0]
-            for sign, own, reading in zip((1, -1), values, readings, strict=False)
-        )
+        amounts = values[0] * layer.reading.scale.to(like)[rows, 0]
+        if baseline is not None:
+            amounts -= values[1] * baseline.reading.scale.to(like)[rows, 0]
         moves = amounts != 0
         self._rows, self._amounts, latents = rows[moves], amounts[moves], latents[moves]
         self._used, self._places = latents.unique(return_inverse=True)

@@ -22,8 +22,11 @@ _Place = tuple[str | None, str | None]
 _Held = TypeVar("_Held", bound=nn.Module)
 
 
-def as_coder(given: nn.Module | PathLike | Sequence[Coder]) -> AnyCoder:
-    """The coder itself, the one in a wrapper, a folder or the hub, or a list's set."""
+def as_coder(given: nn.Module | PathLike | Sequence[Coder], *, scan: bool = True) -> AnyCoder:
+    """The coder itself, the one in a wrapper, a folder or the hub, or a list's set.
+
+    Without `scan` its weights are not searched for NaN, and the caller must check its results.
+    """
     if isinstance(given, str | os.PathLike):
         return load_coder(given)
     found = unwrap(given) if isinstance(given, nn.Module) else given
@@ -33,7 +36,7 @@ def as_coder(given: nn.Module | PathLike | Sequence[Coder]) -> AnyCoder:
             "SparseAutoencoder, Transcoder or Crosscoder, or a coder's folder or hub name."
         )
     coder = found if isinstance(found, Transcoders) else of_its_kind(found)
-    for block in blocks_of(coder):
+    for block in blocks_of(coder) if scan else ():
         if name := not_finite(block.state_dict()):
             kind = block.config.kind
             raise InputError(f"This {kind}'s {name} holds NaN or infinity. Train it again.")

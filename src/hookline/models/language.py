@@ -138,7 +138,18 @@ def encode_prompt(
         chat.check_template(tokenizer, model.name)
         prompt = chat.render(tokenizer, prompt, reply=not unfinished, unfinished=unfinished)
         wraps = False
+    check_unicode(prompt, "The prompt")
     return tokenizer.encode(prompt, add_special_tokens=wraps, verbose=False)
+
+
+def check_unicode(text: str, what: str) -> None:
+    """A command's argument that is not in the terminal's encoding arrives with lone surrogates."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{what} is not valid Unicode at character {error.start}. Give it in UTF-8."
+        ) from None
 
 
 def _prompt_ids(model: Pretrained, prompt: str | chat.Messages, room: int) -> list[int]:

@@ -25,6 +25,7 @@ def test_the_code_is_that_of_the_models_own_hidden_states(made):
     assert seen.tokens == ["a", " ", "c", "a", "f", "", "é"]
     assert_close(seen.code.to_dense(), expected)
     assert seen.at(0) == []
+    assert hl.inspect(made.model, made.sae, seen.ids[None]).top() == seen.top()
     assert [one.latent for one in seen.at(-1, 2)] == expected[-1].topk(2).indices.tolist()
     peaks = expected.max(0)
     strongest = [(j, peaks.indices[j].item()) for j in peaks.values.topk(6).indices.tolist()]

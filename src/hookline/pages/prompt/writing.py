@@ -51,7 +51,7 @@ def page(seen: Activity, why: Attribution | None, catalogue: Catalogue, top: int
         cell = tokens[one.position][layers[one.coder, one.site]]
         cell["count"] += 1
         if (number := index.get((one.coder, one.latent))) is not None:
-            latents[number]["values"][one.position] = _short(one.activation)  # type: ignore[index]
+            latents[number]["values"][one.position] = _short(one.activation)
             cell["top"] += [number] * (cell["count"] <= top)
     data = {
         "tokens": [
