@@ -175,6 +175,7 @@ def test_against_a_baseline_the_integrated_scores_add_up_to_the_difference(model
     assert why.prompts[0][2:] == pytest.approx((value, other))
     assert total(why, SITE) == pytest.approx(value - other, rel=1e-3)
     assert {one.position for one in why} == {3, 4, 5}
+    assert f"(baseline {why.top(1)[0].baseline_activation:.3g})" in str(why)
     assert any(one.activation == 0 < one.baseline_activation for one in why)
 
 

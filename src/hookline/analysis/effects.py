@@ -181,13 +181,14 @@ class Attribution:
                 (f"{one.score:+.3f}", as_text(one.latent), one.site, one.prompts, one.label or "")
                 for one in self.by_latent()
             ]
+        contrasts = self.prompts[0].baseline_value is not None
         return [("Score", "Latent", "Site", "Token", "Activation", "Label")] + [
             (
                 f"{one.score:+.3f}",
                 as_text(one.latent),  # type: ignore[arg-type]
                 one.site,
                 f"{one.position} {one.token!r}",
-                f"{one.activation:.3g}",
+                f"{one.activation:.3g}" + contrasts * f" (baseline {one.baseline_activation:.3g})",
                 one.label or "",
             )
             for one in self.top()

@@ -51,7 +51,7 @@ def attach_all(
     other_model: bool,
     scan: bool = True,
 ) -> list[Attached]:
-    several = list(given) if isinstance(given, list | tuple) else [given]
+    several: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if not several:
         raise InputError("The list of coders is empty. Give one or more.")
     if len(several) > 1 and (site or writes):
