@@ -41,8 +41,11 @@ def measure(path: Path, loads: int = 5, clicks: int = 30) -> list[Figure]:
         )
         opening = []
         for _ in range(loads):
+            for earlier in browser.contexts:
+                earlier.close()
             page = browser.new_page(viewport={"width": 1280, "height": 720}, offline=True)
             page.add_init_script(WATCH)
+            page.wait_for_timeout(2000)  # The browser's own start is not the page's.
             page.goto(path.as_uri())
             opening.append(page.evaluate("opened") / 1000)
 
