@@ -141,7 +141,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         flat = gradient.flatten(0, -2)
-        rows = flat.abs().sum(1).nonzero().flatten()
+        rows = torch.linalg.vector_norm(flat, dim=1).nonzero().flatten()
         used = flat.index_select(0, rows)
         columns = used.abs().sum(0).nonzero().flatten()
         # Every pass tends to have the same columns, so their weights are gathered once.

@@ -128,7 +128,9 @@ def test_special_tokens_have_no_features_or_errors():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
 def test_any_precision_and_mode_leaves_the_model_as_it_was(dtype, mode):
     model = model_of("gpt2").to(dtype).train()
     coders, before = coders_for(model), state_of(model)
@@ -160,6 +162,17 @@ def test_a_model_that_cannot_be_frozen_is_refused_whatever_its_name(change):
     with pytest.raises(InputError, match=r"cannot be frozen.*add up to"):
         hl.trace(model, coders, IDS)
     assert state_of(model) == before
+
+
+def test_rounding_that_spoils_the_sums_is_named():
+    model = model_of("gpt2", tie_word_embeddings=False)
+    # As in pythia-70m, all logits share a large offset, which leaves few bits for the rest.
+    model.transformer.ln_f.bias.data += 200
+    model.lm_head.weight.data -= model.lm_head.weight.data.mean(1, keepdim=True) - 1
+    coders = coders_for(model)
+    assert_adds_up(hl.trace(model, coders, IDS))
+    with pytest.raises(InputError, match=r"In torch\.bfloat16.*float32"):
+        hl.trace(model.bfloat16(), coders, IDS)
 
 
 def test_a_family_that_is_not_listed_is_traced_if_it_freezes():

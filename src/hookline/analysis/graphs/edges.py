@@ -8,6 +8,7 @@ from torch import Tensor
 from hookline.analysis.graphs.graph import Node
 from hookline.analysis.graphs.replacement import EmptyPass, RealPass
 from hookline.coders.config import spans
+from hookline.errors import InputError
 from hookline.models import inputs, placement
 from hookline.models.freezing import cannot_freeze
 
@@ -61,12 +62,12 @@ class Sources:
 
     def _add_features(self, real: RealPass, layer: int, positions: Tensor) -> Tensor:
         """Returns the source in each slot of the layer's code."""
-        coder = real.coders[layer]
+        labels = dict(real.coders[layer].labels)
         code = next(reading.code for reading, part in real.splices[layer].writers if part == 0)
         active = code.values != 0
         columns = (positions[active.nonzero()[:, 0]], code.indices[active], code.values[active])
         nodes = [
-            Node("feature", layer, position, latent, coder.labels.get(latent, ""), activation)
+            Node("feature", layer, position, latent, labels.get(latent, ""), activation)
             for position, latent, activation in zip(*(one.tolist() for one in columns), strict=True)
         ]
         added = self._add(nodes).to(active.device)
@@ -151,4 +152,9 @@ class Tracer:
         if len(wrong := (~((sums - values).abs() <= coarsest**0.5 * sizes)).nonzero()):
             found, expected = float(sums[wrong[0]]), float(values[wrong[0]])
             evidence = f"a node's edges and bias add up to {found:.6g}, not to its {expected:.6g}"
+            if coarsest > torch.finfo(torch.float32).eps:
+                raise InputError(
+                    f"In {model.dtype}, {evidence}, so the graph of {model.name} would be wrong. "
+                    "Rounding may be the cause. Run the model in float32 (--model-dtype fp32)."
+                )
             raise cannot_freeze(model.name, evidence)

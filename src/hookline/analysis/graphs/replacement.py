@@ -58,7 +58,8 @@ class Pass:
         model, head = self.model, self.site_of(inputs.head_of(self.model))
         ids = self.prompt.ids.to(model.device).repeat(copies, 1)
         edits = {f"{head}:input": self._note_final, head: self._note_logits}
-        with quiet(), evaluating(model.module), edit(model.module, edits):
+        own_dtype = torch.autocast(model.device.type, enabled=False)
+        with quiet(), own_dtype, evaluating(model.module), edit(model.module, edits):
             output = model.module(**inputs.arguments(model, ids, torch.ones_like(ids)))
         self.probabilities = inputs.logits_of(output)[0, -1].detach().cpu().double().softmax(0)
 

@@ -1,6 +1,7 @@
 """Building a prompt's graph: the logits first, and then the features that matter most to them."""
 
 import re
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -51,7 +52,7 @@ def build_graph(
     batch_size: int,
 ) -> Graph:
     model, coders, _, prompt = subject
-    with torch.enable_grad():
+    with torch.enable_grad(), torch.autocast(model.device.type, enabled=False):
         real = RealPass(subject)
         if not real.logits.isfinite().all():
             raise InputError(f"{model.name} gives logits that are not finite. Run it in float32.")
@@ -86,14 +87,15 @@ def build_graph(
 
 def _logit_nodes(real: RealPass, target: int | None) -> list[Node]:
     """The target, or else the fewest likeliest tokens that have most of the probability."""
-    ids = [target]
-    if target is None:
+    if target is not None:
+        ids = [target]
+    else:
         likeliest = real.probabilities.topk(min(MOST_LOGITS, len(real.probabilities)))
         count = int((likeliest.values.cumsum(0) < LOGITS_SHARE).sum()) + 1
         ids = likeliest.indices[:count].tolist()
-    place = ("logit", len(real.coders), len(real.prompt) - 1)
+    logit = partial(Node, "logit", len(real.coders), len(real.prompt) - 1)
     return [
-        Node(*place, id, token_text(real.model, id), probability=float(real.probabilities[id]))
+        logit(id, token_text(real.model, id), probability=float(real.probabilities[id]))
         for id in ids
     ]
 
