@@ -7,7 +7,10 @@ the call, on the rank where it is largest, stands beside the [formula](training.
 a run is refused.
 
 The other kinds train on pythia-70m's MLPs, which are 512 wide: a transcoder with a skip, a
-cross-layer transcoder of all six layers with skips, and a crosscoder of two sites.
+cross-layer transcoder of all six layers with skips, and a crosscoder of two sites. The cross-layer
+one's latents are each layer's. Its 6 GB of rows get the blocked order by default, whose window of
+about 2 GiB the formula leaves to the `Loader`'s own check. All the other cases have the exact
+order, which reads mapped files.
 """
 
 import json
@@ -36,7 +39,8 @@ CASES = [
     ("SAE", 65_536, 1, "torch"),
     ("SAE", 131_072, 8, "numba"),
     ("Transcoder", 65_536, 1, "numba"),
-    ("Cross-layer, each layer", 12_288, 1, "numba"),
+    ("Cross-layer, exact order", 12_288, 1, "numba"),
+    ("Cross-layer, blocked order", 12_288, 1, "numba"),
     ("Crosscoder", 65_536, 1, "numba"),
 ]
 
@@ -56,7 +60,7 @@ def _trainer(kind: str, store: str) -> Callable[..., object]:
 
 def _measure(kind: str, store: str, out: str, latents: int, kernels: str) -> dict[str, int]:
     comm, train = hl.get_global_communicator(), _trainer(kind, store)
-    tuning = hl.Tuning(restart_every=2)
+    tuning = hl.Tuning(restart_every=2, order="blocked" if "blocked" in kind else "exact")
     options = {"rows": STEPS * BATCH, "batch_size": BATCH, "kernels": kernels, "tuning": tuning}
     # The kernels are loaded by then, as they are when the check looks at the free memory.
     hl.train_sae(

@@ -185,6 +185,16 @@ def test_the_order_is_chosen_by_size_and_alike_on_all_ranks(store, monkeypatch):
     assert hl.Loader(store, "x", 10, rank=1, world_size=2).order == "exact"
 
 
+def test_many_columns_get_smaller_blocks_and_not_a_larger_window(tmp_path, monkeypatch):
+    columns = {f"x{number}": torch.randn(2000, 128) for number in range(12)}
+    with hl.StoreWriter(tmp_path) as writer:
+        writer.append(columns)
+    monkeypatch.setattr(budget, "DEFAULT_BUDGET", 10_000_000)
+    monkeypatch.setattr(budget, "available_memory", lambda: 10_000_000)
+    loader = hl.Loader(tmp_path, list(columns), 10, order="blocked")
+    assert sum(len(batch["x0"]) for batch in loader) == 2000
+
+
 @pytest.mark.parametrize("taken", [0, 1, 17, 40, 41])
 def test_a_resume_continues_after_the_last_batch_handed_out(store, order, taken):
     loader = hl.Loader(store, BOTH, 50, **order)

@@ -44,6 +44,9 @@ def choose_strategy(
     steps = ((budget or DEFAULT_BUDGET) * 4 // 5 - besides) // per_step
     # A block with fewer rows than the window has steps seldom gives one batch two of them.
     if budget is None:
+        # With many wide columns, blocks shrink before the window outgrows the default budget.
+        of_all_columns = -(-_SMALLEST_BLOCK // _row_bytes(table))
+        smallest = min(smallest, max(of_all_columns, steps * 2 // 3))
         steps = max(steps, math.ceil(smallest * 3 / 2))
     elif steps < 1:
         needed = math.ceil((besides + per_step) * 5 / 4)

@@ -147,7 +147,7 @@ class LoaderRows:
 
     def _pair(self, batch: Mapping[str, Tensor], length: int) -> Pair:
         inputs, *targets = (
-            joined([batch[site.name][:length] for site in sites])
+            joined([batch[site.name][:length] for site in sites]).float()
             for sites in (self.reads, self.writes)
             if sites
         )
@@ -167,7 +167,8 @@ class LoaderRows:
             seed=recipe.seed,
             subset=self._rows,
             order=recipe.order or "auto",
-            dtype=torch.float32,
+            # Sites that are joined are copied again, so until then they may stay narrow.
+            dtype=None if len(self.reads) > 1 and len(self._parts) == len(names) else torch.float32,
             device=device,
             memory=loaded,
             comm=comm,
