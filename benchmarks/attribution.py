@@ -19,7 +19,7 @@ import torch
 from scipy.stats import spearmanr
 
 import hookline as hl
-from benchmarks.harness import Figure, activations, median_seconds
+from benchmarks.harness import CACHE, Figure, activations, median_seconds
 
 MODEL, SITE = "EleutherAI/pythia-70m", "gpt_neox.layers.2"
 SIZE = {"latents": 4096, "k": 32, "rows": 512_000}
@@ -82,11 +82,17 @@ def correlations(model: Any, coders: dict[str, Any]) -> list[Figure]:
     return figures
 
 
+def trained() -> dict[str, Any]:
+    """Trained once and kept."""
+    sae, layers = (CACHE / f"pythia-70m-{name}-4096" for name in ("sae", "transcoders"))
+    return {
+        "the SAE": hl.train_sae(activations(MODEL, SITE), out=sae, **SIZE),
+        "the transcoders": hl.train_transcoders(activations(MODEL, "mlps"), out=layers, **SIZE),
+    }
+
+
 def run() -> list[Figure]:
     model = hl.load_model(MODEL)
     model.module.requires_grad_(False)
-    coders = {
-        "the SAE": hl.train_sae(hl.open_store(activations(MODEL, SITE)), **SIZE),
-        "the transcoders": hl.train_transcoders(hl.open_store(activations(MODEL, "mlps")), **SIZE),
-    }
+    coders = trained()
     return times(model, coders) + correlations(model, coders)
