@@ -202,3 +202,11 @@ def test_the_command_takes_positions_and_sites_and_shows_labels(cli, loaded, sae
     assert result["labels"] == {"1": sae.labels[1]}
     assert '("[red]\\x1b")' in cli(*command).out
     assert "Cannot read --position" in cli(*command, "--position", "1:2:3").err
+
+
+def test_a_site_that_is_spelt_twice_is_edited_once(model):
+    def logits(site):
+        with hl.steer(model, site=site, add={torch.arange(32.0): 0.1}):
+            return model(PADDED).logits
+
+    assert torch.equal(logits(["transformer.h.0", "transformer.h[0]"]), logits("transformer.h.0"))

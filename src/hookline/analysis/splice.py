@@ -16,7 +16,7 @@ from hookline.coders.normalising import row_units
 from hookline.errors import InputError
 from hookline.hooks import edit
 from hookline.hooks.modes import evaluating
-from hookline.hooks.sites import Site, find_each
+from hookline.hooks.sites import Site, find_each, short_name
 from hookline.kernels import Code
 from hookline.store.aligned import joined
 
@@ -166,8 +166,8 @@ def splice(
     """
     reads, writes = ([one] if isinstance(one, str) else one for one in (reads, writes or reads))
     hooks = _Hooks(list(_blocks(coder, reads, writes)), rewrite, positions)
-    written = {_plain(name): name for name in writes if name is not None}
-    names = {_plain(name): name for name in reads if name is not None} | written
+    written = {short_name(name): name for name in writes if name is not None}
+    names = {short_name(name): name for name in reads if name is not None} | written
     sites = check_sites(model, names.values())
     edits = {
         name: partial(hooks.visit, sites[name], name, key in written) for key, name in names.items()
@@ -191,7 +191,7 @@ def check_sites(model: nn.Module, names: Collection[str]) -> dict[str, Site]:
     for name, sites in found.items():
         if len(sites) > 1:
             raise InputError(
-                f"{name!r} matches {len(sites)} sites. Take each in a block of its own."
+                f"{name!r} matches {len(sites)} sites. Name one, such as {sites[0].name!r}."
             )
     return {name: sites[0] for name, sites in found.items()}
 
@@ -246,7 +246,7 @@ class _Hooks:
             number: place
             for number, reading in enumerate(self._readings)
             for place, site in enumerate(sites_of(reading.block))
-            if site is not None and _plain(site) == _plain(name)
+            if site is not None and short_name(site) == short_name(name)
         }
 
     def _read(self, number: int, place: int, rows: Tensor) -> None:
@@ -281,11 +281,6 @@ def _check_width(coder: Coder, verb: str, place: int, rows: Tensor) -> None:
             f"This {config.kind} {verb} activations {width} wide, but the site's are "
             f"{rows.shape[-1]} wide. Use it on the model and site that it was trained on."
         )
-
-
-def _plain(site: str) -> str:
-    """A site is its module's output by default, so it has two names."""
-    return site.removesuffix(":output")
 
 
 def _widened(rows: Tensor) -> Tensor:

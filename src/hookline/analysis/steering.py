@@ -22,7 +22,7 @@ from hookline.coders.applying import as_coder, check_whole
 from hookline.data.tokens import special_ids
 from hookline.errors import InputError
 from hookline.hooks.paths import ModelLike, as_module
-from hookline.hooks.sites import expand_sites
+from hookline.hooks.sites import find_sites, short_name
 from hookline.probes import Probe
 
 
@@ -92,14 +92,17 @@ def steer(
 
 
 def _each_site(module: nn.Module, coder: AnyCoder | None, site: Any) -> list[str | None]:
-    """With globs expanded, and each site once, under either of its names."""
+    """With globs expanded, and each site once, however it is spelt."""
     if site is None or isinstance(coder, Transcoders):
         return [site]
-    found: dict[str, str] = {}
+    found: dict[Any, str] = {}
     for pattern in as_list(site):
-        is_numbered = isinstance(coder, Crosscoder) and re.match(r"\d+/", str(pattern))
-        for name in [pattern] if is_numbered else expand_sites(module, pattern):
-            found.setdefault(name.removesuffix(":output"), name)
+        if isinstance(coder, Crosscoder) and re.match(r"\d+/", str(pattern)):
+            found.setdefault(short_name(pattern), pattern)
+            continue
+        for one in find_sites(module, pattern):
+            place = id(one.module), one.side, one.element, one.call, one.every_call
+            found.setdefault(place, one.name)
     if not found:
         raise InputError("site is empty. Name one or more, such as 'transformer.h.2'.")
     if len(found) > 1 and isinstance(coder, Transcoder):

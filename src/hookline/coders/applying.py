@@ -14,6 +14,7 @@ from hookline.coders.coder import Coder
 from hookline.coders.formats.weights import not_finite
 from hookline.coders.kinds import AnyCoder, Transcoders, blocks_of, load_coder, of_its_kind
 from hookline.errors import HooklineWarning, InputError
+from hookline.hooks.sites import short_name
 from hookline.parallel import unwrap
 from hookline.store import Store
 
@@ -97,5 +98,5 @@ def check_pooling(coder: Coder, store: Store) -> None:
 def is_same(what: str, first: str, second: str) -> bool:
     """Hub names may lack their owner (`gpt2`), and a site is its module's output by default."""
     if what == "site":
-        return first.removesuffix(":output") == second.removesuffix(":output")
+        return short_name(first) == short_name(second)
     return first == second or first == second.split("/")[-1] or second == first.split("/")[-1]

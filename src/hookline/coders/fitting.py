@@ -13,6 +13,7 @@ from hookline.coders.coder import Coder
 from hookline.coders.config import Source
 from hookline.coders.kinds import Transcoders
 from hookline.errors import InputError
+from hookline.hooks.sites import short_name
 from hookline.store import Column, Store, as_store
 from hookline.store.aligned import SideBySide, check_aligned
 from hookline.store.reader import verify_before_use
@@ -196,8 +197,8 @@ def _own_site(data: Any, source: Source) -> str:
 
 
 def spelt_as_in(data: Any, site: Any) -> Any:
-    """A site is its module's output by default, so it has two names."""
-    plain = site and site.removesuffix(":output")
+    """The one of the site's two names that `data` has."""
+    plain = site and short_name(site)
     return next((name for name in (site, plain, f"{plain}:output") if name in data), site)
 
 

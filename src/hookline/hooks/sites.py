@@ -101,6 +101,11 @@ class Site:
         return [n for n, p in found.items() if p.kind <= p.POSITIONAL_OR_KEYWORD], list(found)
 
 
+def short_name(site: str) -> str:
+    """A site is its module's output by default, so it has two names. This is the shorter."""
+    return site.removesuffix(":output")
+
+
 def expand_sites(model: ModelLike, patterns: str | Iterable[str]) -> list[str]:
     """The sites that `patterns` name, checked against `model`, with globs expanded, once each."""
     return [site.name for site in find_sites(model, patterns)]

@@ -6,6 +6,7 @@ from typing import Any
 
 from hookline.errors import InputError
 from hookline.hooks.paths import named_submodules
+from hookline.hooks.sites import short_name
 from hookline.models.parts import trunk
 
 READS = ".mlp:input"
@@ -35,7 +36,7 @@ def sites_of(module: Any, name: str) -> list[str]:
 
 def pairs_among(sites: Sequence[str]) -> list[tuple[str, str]]:
     """The input and the output of each MLP that `sites` name, in the order of the layers."""
-    named = {site.removesuffix(":output"): site for site in sites}
+    named = {short_name(site): site for site in sites}
     blocks = [site.removesuffix(READS) for site in sites if site.endswith(READS)]
     pairs = []
     for block in sorted(blocks, key=lambda path: list(map(int, re.findall(r"\d+", path)))):

@@ -13,6 +13,7 @@ from hookline.coders.coder import Coder
 from hookline.coders.formats import foreign, saelens, sparsify
 from hookline.coders.formats.weights import REMEDY
 from hookline.errors import DamagedFileError, InputError
+from hookline.hooks.sites import short_name
 from hookline.models.names import hookpoint_of_site
 
 CONFIG = foreign.COMMON_CONFIG
@@ -68,5 +69,5 @@ def _numbers_in(name: str) -> list[int]:
 
 def _hookpoint(layer: Coder) -> str | None:
     """To sparsify a folder's name is a module, whose input is read and whose output is written."""
-    module = (layer.writes[0] or "").removesuffix(":output")
+    module = short_name(layer.writes[0] or "")
     return hookpoint_of_site(module) if layer.reads[0] == f"{module}:input" else None
