@@ -245,6 +245,7 @@ def test_a_frozen_model_in_training_mode_is_scored_without_gradients_on(model):
     assert frozen.training
 
 
+@pytest.mark.filterwarnings("ignore:The prompt has . special")
 def test_special_tokens_are_left_out_but_a_conversations_markers_are_not(model):
     sae = made_sae()
     assert {one.position for one in hl.attribute(model, sae, "a<end>b").errors} == {1, 3}
@@ -288,6 +289,7 @@ def test_a_baseline_that_differs_where_nothing_is_scored_warns(model):
     ],
 )
 @pytest.mark.filterwarnings("ignore:This SAE was trained on site")
+@pytest.mark.filterwarnings("ignore:The prompt has . special")
 def test_bad_input_is_named_and_leaves_no_hook(model, options, message):
     with pytest.raises(InputError, match=message):
         hl.attribute(model, made_sae(), **{"prompt": PROMPT, **options})

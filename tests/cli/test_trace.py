@@ -7,6 +7,7 @@ import pytest
 
 import hookline as hl
 from hookline.errors import InputError
+from hookline.pages import catalogue
 from hookline.pages.graph import GRAPH
 from tests import made_coders, tiny
 
@@ -113,3 +114,48 @@ def test_a_notebook_shows_the_page(graph):
     assert graph._repr_html_().startswith("<iframe sandbox")
     assert "<b>" not in graph._repr_html_()
     assert repr(graph).startswith("Graph(6 tokens, ")
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"qParams": {"pinnedIds": ["0_1_1"]}}], ids=["networkx", "annotated"]
+)
+def test_a_graph_with_other_work_in_it_is_never_replaced(graph, tmp_path, more):
+    text = json.dumps({"nodes": [{"id": 0}], "links": [], **more})
+    (tmp_path / "mine.json").write_text(text)
+    with pytest.raises(InputError, match="left as it is"):
+        graph.save(tmp_path / "mine.json")
+    assert (tmp_path / "mine.json").read_text() == text
+
+
+def test_later_pages_reuse_the_examples_and_show_new_labels(folder, tmp_path, monkeypatch):
+    # In bfloat16 the graph is traced with a copy of the transcoders.
+    coders = hl.load_coder(folder / "coders").bfloat16()
+    graph = hl.trace(folder / "model", coders, PROMPT, store=folder / "store")
+    first = graph.save(tmp_path / "graph.html").read_bytes()
+    monkeypatch.delattr(catalogue, "top_examples")
+    assert graph.save(tmp_path / "graph.html").read_bytes() == first
+    node = graph.nodes[graph.top(1)[0]]
+    for name in ("graph.html", "graph.json"):
+        coders.labels[node.layer, node.number] = f"for {name}"
+        assert f"for {name}" in graph.save(tmp_path / name).read_text("utf-8")
+
+
+def test_a_target_may_be_an_id_as_it_is_printed(cli, folder):
+    command = ["trace", folder / "coders", "--prompt", PROMPT, "--target"]
+    assert "as in '<66>'" in " ".join(cli(*command, "cat").err.split())
+    assert cli(*command, "<66>").out.startswith("Target: 'c' ")
+    assert cli(*command, "6").out.startswith("Target: '6' ")
+
+
+@pytest.mark.parametrize("batch_size", [1, 16])
+def test_a_steered_mlp_is_refused(folder, batch_size):
+    model, coders = hl.load_model(folder / "model"), hl.load_coder(folder / "coders")
+    with hl.steer(model, coders, ablate=[(0, 1)]), pytest.raises(InputError, match="has a hook"):
+        hl.trace(model, coders, PROMPT, batch_size=batch_size)
+
+
+def test_a_wrong_kind_or_threshold_is_refused(graph):
+    with pytest.raises(InputError, match="'feature'"):
+        graph.places("features")
+    with pytest.raises(InputError, match="share of the influence"):
+        graph.prune(None)

@@ -1,5 +1,6 @@
 """What `inspect`, `attribute` and `trace` are given: a prompt, a target, a model and its coder."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -74,7 +75,10 @@ def read_prompt(model: "models.LoadedModel", given: PromptLike) -> Prompt:
             "The prompt has no token for a coder to read: the first position and special tokens "
             "are left out, as they are in collection. Give a longer one."
         )
-    return Prompt(torch.tensor(ids), _texts(model, ids), torch.tensor(kept))
+    tokens = _texts(model, ids)
+    if not is_chat and getattr(model.tokenizer, "chat_template", None):
+        _warn_of_turn_markers(ids, tokens, left_out - _left_out(model, is_chat=True))
+    return Prompt(torch.tensor(ids), tokens, torch.tensor(kept))
 
 
 def is_several(given: Any) -> bool:
@@ -90,6 +94,8 @@ def token_id(model: "models.LoadedModel", given: str | int, name: str = "target"
     given = given.item() if getattr(given, "ndim", None) == 0 else given  # type: ignore[union-attr]
     if _is_id(given):
         ids = [int(given)]
+    elif isinstance(given, str) and _is_printed_id(model, given):
+        ids = [int(given[1:-1])]
     elif isinstance(given, str) and given:
         language.check_unicode(given, f"The {name}")
         ids = _as_continuation(model.need_tokenizer(), given)
@@ -99,7 +105,8 @@ def token_id(model: "models.LoadedModel", given: str | int, name: str = "target"
         pieces = first_few((f"{token_text(model, id)!r} ({id})" for id in ids), 12, str)
         raise InputError(
             f"The {name} {given!r:.60} is {len(ids)} tokens: {pieces or 'none'}. Give one token, "
-            "such as the first of these, by its text or its id. Most words begin with a space."
+            "such as the first of these, by its text or by its id in angle brackets, as in "
+            f"'<{ids[0] if ids else 0}>'. Most words begin with a space."
         )
     is_unknown = isinstance(given, str) and ids[0] == model.tokenizer.unk_token_id
     if is_unknown and given != model.tokenizer.unk_token:
@@ -143,6 +150,13 @@ def _is_id(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
+def _is_printed_id(model: "models.LoadedModel", text: str) -> bool:
+    """A command's arguments are all text, and there "13" is a token's text and "<13>" its id."""
+    if not re.fullmatch(r"<[0-9]{1,9}>", text):
+        return False
+    return model.tokenizer is None or text not in model.tokenizer.get_vocab()
+
+
 def _is_batch_of_one(ids: Any) -> bool:
     """A tokenizer gives one text's ids in this shape."""
     return getattr(ids, "ndim", None) == 2 and len(ids) == 1
@@ -170,6 +184,18 @@ def _left_out(model: "models.LoadedModel", is_chat: bool) -> set[int]:
         return set(configured_special_ids(model.module))
     before, after = wrapping(model.tokenizer)
     return set(before) if is_chat else {*before, *after, *special_ids(model.tokenizer)}
+
+
+def _warn_of_turn_markers(ids: list[int], tokens: list[str], markers: set[int]) -> None:
+    """A conversation that the caller has rendered arrives as a text or as ids."""
+    if places := [position for position, id in enumerate(ids) if position and id in markers]:
+        warnings.warn(
+            f"The prompt has {len(places)} special token(s), such as {tokens[places[0]]!r}, "
+            "which are left out and get no latents. If they mark a conversation's turns, give its "
+            'messages instead (--chat), as in [{"role": "user", "content": text}].',
+            HooklineWarning,
+            stacklevel=3,
+        )
 
 
 def _texts(model: "models.LoadedModel", ids: Sequence[int]) -> list[str]:

@@ -73,7 +73,9 @@ def trace(
     if not is_first_rank():
         return
     sent, paths = as_sent(prompt, chat, system), list(map(as_path, out or ()))
-    check_thresholds(node_threshold=node_threshold, edge_threshold=edge_threshold)
+    check_thresholds(edge_threshold=edge_threshold)
+    if node_threshold is not None:
+        check_thresholds(node_threshold=node_threshold)
     if index and not any(map(is_json, paths)):
         raise InputError("--index lists a .json file for circuit-tracer. Add --out graph.json.")
     if store is not None and all(map(is_json, paths)):
@@ -98,7 +100,7 @@ def trace(
     if as_json:
         print_json(_summary(graph, top))
     else:
-        _print(graph, top)
+        _print(graph, top, "Next token" if target is None else "Target")
     for path in paths:
         listed = index and is_json(path)
         graph.save(path, node_threshold=node_threshold, edge_threshold=edge_threshold, index=listed)
@@ -142,10 +144,10 @@ def _summary(graph: "hl.Graph", top: int) -> dict[str, Any]:
     }
 
 
-def _print(graph: "hl.Graph", top: int) -> None:
+def _print(graph: "hl.Graph", top: int, title: str) -> None:
     summary, found = _summary(graph, top), graph.validation
     logits = (f"{one['token']!r} {one['probability']:.3f}" for one in summary["logits"])
-    print_text(f"Next token: {', '.join(logits)}")
+    print_text(f"{title}: {', '.join(logits)}")
     print_text(
         f"{summary['traced_features']:,} of {graph.n_active:,} active features traced. "
         f"Replacement {graph.replacement:.2f}, completeness {graph.completeness:.2f}.\n"
@@ -156,15 +158,15 @@ def _print(graph: "hl.Graph", top: int) -> None:
             "Feature": f"{one['layer']}/{one['latent']}",
             "At": f"{one['position']} {graph.tokens[one['position']]!r}",
             "Activation": f"{one['activation']:.3g}",
-            "Influence": f"{one['influence']:.4f}",
+            "Influence": f"{one['influence']:#.3g}",
         }
         if found is not None:
             _, predicted, measured, probability = found.ablations[place]
             cells["Predicted"], cells["Measured"] = f"{predicted:+.2f}", f"{measured:+.2f}"
             cells["Probability"] = f"{probability:.3f}"
-        for title, cell in (cells | {"Label": one["label"]}).items():
-            columns.setdefault(title, []).append(cell)
-    columns = {title: cells for title, cells in columns.items() if any(cells)}
+        for name, cell in (cells | {"Label": one["label"]}).items():
+            columns.setdefault(name, []).append(cell)
+    columns = {name: cells for name, cells in columns.items() if any(cells)}
     print_table(zip(*columns.values(), strict=True), list(columns))
     if found is not None:
         print_text(

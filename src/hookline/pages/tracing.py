@@ -17,11 +17,11 @@ from hookline.analysis.graphs.tracing import build_graph, sites_in
 from hookline.analysis.prompts import PromptLike, check_model, read_prompt, token_id
 from hookline.coders import Transcoders
 from hookline.coders.applying import as_coder, placed
-from hookline.coders.fitting import fit
 from hookline.defaults import GRAPH_ABLATIONS, GRAPH_BATCH, GRAPH_FEATURES, GRAPH_TOKENS
 from hookline.errors import InputError
 from hookline.models.language import need_causal
 from hookline.models.plain import is_plain
+from hookline.pages.catalogue import Catalogue
 from hookline.pages.graph import GRAPH, graph_frame, graph_page
 from hookline.parallel import training_device
 from hookline.store import Store, as_store
@@ -32,7 +32,7 @@ class Graph(data.Graph):
     """What `trace` returns: the graph, with the model and the transcoders that it came from."""
 
     _subject: Subject
-    _store: Store | None = None
+    _catalogue: Catalogue
 
     def validate(self, n: int = GRAPH_ABLATIONS) -> data.Validation:
         """Ablate the `n` most influential features in the real model, one at a time.
@@ -59,6 +59,7 @@ class Graph(data.Graph):
         path = as_path(path)
         claim(path, index=index)
         if is_json(path):
+            self._read_labels()
             threshold = data.NODE_THRESHOLD if node_threshold is None else node_threshold
             content = exporting.as_circuit_tracer(self, path.stem, threshold, edge_threshold)
             exporting.write_json(path, content, index=index)
@@ -68,8 +69,15 @@ class Graph(data.Graph):
         return path
 
     def _page(self, **thresholds: Any) -> bytes:
-        model, coders = self._subject.model, self._subject.coders
-        return graph_page(self, coders=coders, model=model, store=self._store, **thresholds)
+        self._read_labels()
+        return graph_page(self, self._catalogue, **thresholds)
+
+    def _read_labels(self) -> None:
+        """Latents are mostly labelled after a first look at their graph."""
+        for place in self.places("feature"):
+            node = self.nodes[place]
+            label = self._catalogue.label((0, (node.layer, node.number)))
+            self.nodes[place] = node._replace(label=label or "")
 
     def _repr_html_(self) -> str:
         return graph_frame(self._page())
@@ -151,13 +159,11 @@ def trace(
             "Shorten it, or raise max_tokens (--max-tokens) if there is time and memory for it."
         )
     chosen = None if target is None else token_id(loaded, target)
-    opened = None if store is None else as_store(store)
-    for layer in [] if opened is None else found:
-        fit(layer, opened, inputs_only=True)
+    catalogue = Catalogue(loaded, [found], None if store is None else as_store(store), None)
     dtype = torch.promote_types(loaded.dtype, torch.float32)
     subject = Subject(loaded, placed(found, training_device(loaded.device), dtype), sites, read)
     graph = build_graph(subject, chosen, max_features, batch_size)
-    return Graph(**vars(graph), _subject=subject, _store=opened)
+    return Graph(**vars(graph), _subject=subject, _catalogue=catalogue)
 
 
 def as_set(coders: Any) -> Transcoders:

@@ -268,9 +268,7 @@ def test_a_page_holds_the_strongest_of_a_large_graph(view, graph, tmp_path, monk
 
 
 def test_bad_arguments_are_refused(run):
-    _, _, store, graph, _ = run
-    with pytest.raises(InputError, match="coders="):
-        graph_page(graph, store=store)
+    _, _, _, graph, _ = run
     for threshold in (0, 1.5):
         with pytest.raises(InputError, match="share of the influence"):
             graph_page(graph, node_threshold=threshold)

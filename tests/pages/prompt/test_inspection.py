@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import hookline as hl
 from hookline.analysis.prompts import read_prompt, token_id
-from hookline.errors import InputError
+from hookline.errors import HooklineWarning, InputError
 from tests import chats, made_coders, tiny
 from tests.made_coders import K, latents_of
 
@@ -52,6 +52,7 @@ def test_several_coders_and_a_set_each_have_their_codes(made):
     assert found[2].latent == (1, layers[1].to_dense()[2].argmax().item())
 
 
+@pytest.mark.filterwarnings("ignore:The prompt has 2 special")
 @pytest.mark.parametrize("prompt", ["a<end>b<|endoftext|>c", chats.chat("hi", "yes", "so")])
 def test_the_positions_are_those_that_collection_keeps(prompt, tmp_path):
     model = hl.load_model(chats.model(), tokenizer=chats.tokenizer())
@@ -143,3 +144,17 @@ def test_the_command_prints_and_writes_what_the_calls_give(made, cli, tmp_path):
     other = tiny.gpt2(tmp_path / "other", layers=2, seed=1)
     assert "--other-model" in cli(*command, "--model", other).err
     assert cli(*command, "--model", other, "--other-model").code == 0
+
+
+def test_a_rendered_conversation_warns_that_its_markers_are_left_out(made, monkeypatch):
+    text = f"a{tiny.END_OF_TEXT}b"
+    assert read_prompt(made.model, text).kept.tolist() == [False, False, True]
+    monkeypatch.setattr(made.model.tokenizer, "chat_template", "{{ messages[0].content }}")
+    with pytest.warns(HooklineWarning, match="give its messages instead"):
+        read_prompt(made.model, text)
+    assert read_prompt(made.model, [{"role": "user", "content": text}]).kept[1]
+
+
+def test_the_page_does_not_name_the_models_folder(made, tmp_path):
+    page = hl.inspect(made.model, made.sae, PROMPT).save(tmp_path / "prompt.html")
+    assert str(made.folder) not in page.read_text("utf-8")

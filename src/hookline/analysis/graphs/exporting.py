@@ -15,6 +15,7 @@ _TYPES = {
     "token": "embedding",
     "logit": "logit",
 }
+_ANNOTATIONS = ("pinnedIds", "supernodes", "clerps")
 _VISIBLE = str.maketrans("\n\t\r", "⏎→↵")
 
 
@@ -80,7 +81,13 @@ def claim_json(path: Path, *, index: bool = False) -> None:
     """Refuse, before any long work, a file that is not a graph or that cannot be written."""
     if path.name == INDEX:
         raise InputError(f"circuit-tracer keeps its list of graphs in {INDEX}. Use another name.")
-    _existing(path, "a graph", "nodes", "links")
+    # Other programs' graphs have nodes and links too, but only circuit-tracer's have qParams.
+    earlier = _existing(path, "a graph for circuit-tracer", "nodes", "links", having="qParams")
+    if any(earlier.get("qParams", {}).get(name) for name in _ANNOTATIONS):
+        raise InputError(
+            f"{path} has pins, groups or names that were saved in circuit-tracer's viewer, so it "
+            "was left as it is. Save elsewhere, or remove it first."
+        )
     if index:
         _listed(path)
     with writing(path):
@@ -103,13 +110,18 @@ def _listed(path: Path) -> list[dict[str, Any]]:
     return _existing(path.with_name(INDEX), "a list of graphs", "graphs").get("graphs", [])
 
 
-def _existing(path: Path, what: str, *lists: str) -> dict[str, Any]:
-    """The file's content if there is one, which must have a list of objects under each name."""
+def _existing(path: Path, what: str, *lists: str, having: str | None = None) -> dict[str, Any]:
+    """The file's content if there is one.
+
+    It must have a list of objects under each of `lists`, and an object under `having`.
+    """
     if not path.exists():
         return {}
     try:
         content = json.loads(path.read_bytes())
-        if all(isinstance(one, dict) for name in lists for one in content[name]):
+        objects = [one for name in lists for one in content[name]]
+        objects += [] if having is None else [content[having]]
+        if all(isinstance(one, dict) for one in objects):
             return content
     except (IsADirectoryError, ValueError, LookupError, TypeError):
         pass

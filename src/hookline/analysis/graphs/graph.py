@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from hookline._arguments import whole_number
+from hookline._arguments import check_choice, whole_number
 from hookline.analysis.graphs.influence import influence_of, shares_of
 from hookline.defaults import EDGE_THRESHOLD, NODE_THRESHOLD
 from hookline.errors import InputError
@@ -119,6 +119,7 @@ class Graph:
 
     def places(self, kind: Kind) -> list[int]:
         """Where the nodes of one kind are in `nodes`."""
+        check_choice("kind", kind, get_args(Kind))
         return [place for place, node in enumerate(self.nodes) if node.kind == kind]
 
     def top(self, n: int = 10) -> list[int]:
@@ -211,9 +212,9 @@ class Graph:
         return self._shares[:, self.places("error")].sum(1) + self._unvisited_shares
 
 
-def check_thresholds(**shares: float | None) -> None:
+def check_thresholds(**shares: float) -> None:
     for name, share in shares.items():
-        if share is not None and not (isinstance(share, Real) and 0 < share <= 1):
+        if not (isinstance(share, Real) and 0 < share <= 1):
             raise InputError(
                 f"{name} is {share!r:.60}. Give a share of the influence, above 0 and at most 1."
             )

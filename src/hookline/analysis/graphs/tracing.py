@@ -13,6 +13,7 @@ from hookline.analysis.graphs.graph import Graph, Node
 from hookline.analysis.graphs.influence import influence_of, shares_of
 from hookline.analysis.graphs.replacement import RealPass, Subject
 from hookline.analysis.prompts import token_text
+from hookline.analysis.splice import check_sites
 from hookline.coders import Transcoders
 from hookline.errors import InputError
 from hookline.hooks.paths import named_submodules
@@ -26,6 +27,13 @@ _ROUND = 128
 def sites_in(model: LoadedModel, coders: Transcoders) -> Attachment:
     """The set's sites. It must have one transcoder for each of the model's blocks."""
     sites = attach(model, coders)
+    for name, site in check_sites(model.module, sites.written).items():
+        # An edit here would be taken for the transcoder's error, and its feature would still act.
+        if site.module._forward_hooks:
+            raise InputError(
+                f"{name!r} has a hook, such as that of a steer, edit or capture block, and tracing "
+                "replaces this site's values. Trace outside the block, or remove the hook."
+            )
     found = [re.match(r"(.+?)\.(\d+)\.", site) for site in sites.written]
     stacks = {one[1] for one in found if one}
     if all(found) and len(stacks) == 1:

@@ -2,30 +2,31 @@
 
 from typing import Any
 
-from hookline import models
-from hookline._files import PathLike
-from hookline.analysis.numbering import Numbering
-from hookline.analysis.strongest import top_examples
-from hookline.coders import Transcoders
+import numpy as np
+
+from hookline.pages.catalogue import About, Catalogue
 from hookline.pages.examples import packed_examples
-from hookline.pages.promoted import promoted
-from hookline.parallel import training_device
-from hookline.store import Store
-
-EXAMPLES = 6
 
 
-def describe(
-    latents: list[tuple[int, int]],
-    coders: Transcoders | None,
-    model: "models.LoadedModel | None",
-    store: Store | PathLike | None,
-) -> dict[str, Any]:
+def describe(latents: list[tuple[int, int]], catalogue: Catalogue | None) -> dict[str, Any]:
     effects = examples = None
-    if latents and coders is not None and model is not None:
-        numbers = Numbering(coders).choose(latents)
-        effects = promoted(coders, numbers, [model], training_device(model.device))
-    if latents and coders is not None and store is not None:
-        found = top_examples(coders, store, latents, EXAMPLES, tokenizer=model and model.tokenizer)
-        examples = packed_examples([found[latent] for latent in latents])
+    if latents and catalogue is not None:
+        known = list(catalogue.describe((0, latent) for latent in latents).values())
+        if known[0].promotes:
+            effects = _packed_effects(known)
+        if known[0].examples is not None:
+            examples = packed_examples([one.examples or [] for one in known])
     return {"effects": effects, "examples": examples}
+
+
+def _packed_effects(known: list[About]) -> dict[str, Any]:
+    """In the layout of `promoted`, which the pages' scripts read."""
+    rows = [one.promotes + one.suppresses for one in known]
+    pieces: dict[str, int] = {}
+    tokens = [[pieces.setdefault(text, len(pieces)) for text, _ in row] for row in rows]
+    return {
+        "each": len(known[0].promotes),
+        "pieces": list(pieces),
+        "tokens": np.array(tokens),
+        "logits": np.array([[logit for _, logit in row] for row in rows]),
+    }

@@ -3,39 +3,29 @@
 import math
 from typing import Any
 
-from hookline import models
 from hookline._console import format_bytes
 from hookline._display import html_table
-from hookline._files import PathLike
 from hookline.analysis.graphs.graph import EDGE_THRESHOLD, Graph
-from hookline.coders import Transcoders
-from hookline.errors import InputError
+from hookline.pages.catalogue import Catalogue
 from hookline.pages.graph import features, stops
 from hookline.pages.page import LARGEST_INLINE_BYTES, Page, without_folders
-from hookline.store import Store
 
 GRAPH = Page("graph", ("data", "state", "layout", "drawing", "overview", "detail", "main"))
 
 
 def graph_page(
     graph: Graph,
+    catalogue: Catalogue | None = None,
     *,
-    coders: Transcoders | None = None,
-    model: "models.LoadedModel | None" = None,
-    store: Store | PathLike | None = None,
     node_threshold: float | None = None,
     edge_threshold: float = EDGE_THRESHOLD,
 ) -> bytes:
     """The page, for `GRAPH.write(path, page)` or `graph_frame(page)`.
 
     Args:
-        coders: Those that the graph was traced with.
-        model: With `coders`, it gives the tokens that each feature promotes.
-        store: With `coders`, it gives each feature's top examples.
+        catalogue: That of the graph's transcoders. It gives promoted tokens and top examples.
         node_threshold: Where the slider starts. By default, where about 25 features are left.
     """
-    if store is not None and coders is None:
-        raise InputError("Top examples need the graph's transcoders. Pass them as coders=.")
     pruning = stops.prune_at_stops(graph, node_threshold, edge_threshold)
     nodes = [graph.nodes[place] for place in pruning.places]
     latents = sorted({(node.layer, node.number) for node in nodes if node.kind == "feature"})
@@ -57,7 +47,7 @@ def graph_page(
         "validation": _validation(graph),
         "scores": _finite({"replacement": graph.replacement, "completeness": graph.completeness}),
         "latents": [f"{layer}/{number}" for layer, number in latents],
-        **features.describe(latents, coders, model, store),
+        **features.describe(latents, catalogue),
     }
     facts = [
         without_folders(graph.model),

@@ -18,8 +18,8 @@ from hookline.analysis.prompts import Prompt, PromptLike, is_several, read_promp
 from hookline.analysis.targets import TargetLike, Token
 from hookline.coders.labels import counted
 from hookline.errors import InputError
+from hookline.pages.catalogue import About, Catalogue
 from hookline.pages.prompt import printing, writing
-from hookline.pages.prompt.catalogue import About, Catalogue
 
 
 class Inspection(Activity):

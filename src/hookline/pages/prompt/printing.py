@@ -7,7 +7,7 @@ from hookline._display import text_table
 from hookline.analysis.activity import Activity, Firing
 from hookline.analysis.effects import Attribution
 from hookline.analysis.numbering import as_text
-from hookline.pages.prompt.catalogue import About, Catalogue
+from hookline.pages.catalogue import About, Catalogue
 
 TOP = 3
 _DESCRIBED, _PROMOTED = 10, 3

@@ -10,9 +10,9 @@ from hookline.analysis.activity import Activity
 from hookline.analysis.effects import Attribution, Effect
 from hookline.analysis.numbering import as_text
 from hookline.errors import InputError
+from hookline.pages.catalogue import Catalogue, Key
 from hookline.pages.examples import packed_examples
-from hookline.pages.page import LARGEST_INLINE_BYTES, Page
-from hookline.pages.prompt.catalogue import Catalogue, Key
+from hookline.pages.page import LARGEST_INLINE_BYTES, Page, without_folders
 
 PROMPT = Page("prompt", ["main"])
 TOP = 8
@@ -66,7 +66,7 @@ def page(seen: Activity, why: Attribution | None, catalogue: Catalogue, top: int
     }
     count = len(seen.layers)
     fields = {
-        "model": seen.model_name,
+        "model": without_folders(seen.model_name),
         "site": seen.layers[0].site if count == 1 else f"{count} sites",
         "facts": [f"{len(seen.tokens):,} tokens", *([] if why is None else why.facts)],
         "has_scores": why is not None,

@@ -54,9 +54,12 @@ class Catalogue:
             new = [key[1] for key in keys if key[0] == number and key not in self._known]
             if new:
                 self._look_up(number, new)
-        # Labels are read afresh, since users write them while they look.
-        labels: list[Any] = [coder.labels for coder in self._coders]
-        return {key: self._known[key]._replace(label=labels[key[0]].get(key[1])) for key in keys}
+        return {key: self._known[key]._replace(label=self.label(key)) for key in keys}
+
+    def label(self, key: Key) -> str | None:
+        """Read afresh, since users write labels while they look."""
+        labels: Any = self._coders[key[0]].labels
+        return labels.get(key[1])
 
     def _look_up(self, number: int, latents: list[Latent]) -> None:
         coder, store, model = self._coders[number], self._stores[number], self._model
