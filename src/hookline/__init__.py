@@ -1,4 +1,4 @@
-"""Hook any PyTorch model, store its activations, and train autoencoders and probes on them."""
+"""Hook any PyTorch model, store its activations, train coders and probes, and trace circuits."""
 
 # Names load on first use, so that `hookline --help` never imports torch. They are listed once, in
 # `__init__.pyi`, where type checkers and editors read them too.

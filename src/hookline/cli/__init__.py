@@ -43,7 +43,7 @@ def _in_job(command: Callable[..., None]) -> Callable[..., None]:
 
 
 app = typer.Typer(
-    help="Collect a model's activations, and train and explain sparse autoencoders and probes.",
+    help="Collect a model's activations, train SAEs, transcoders and probes, and trace circuits.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

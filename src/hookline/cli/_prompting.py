@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from hookline.coders import Provenance
     from hookline.models import LoadedModel
 
-OwnModel = Annotated[str | None, typer.Option(help="[default: the coder's own]")]
+OwnModel = Annotated[
+    str | None, typer.Option(help="A model's name or folder. [default: the coder's own]")
+]
 OtherModel = Annotated[
     bool, typer.Option("--other-model", help="Allow a model that the coder was not trained on.")
 ]

@@ -43,7 +43,9 @@ def run(
     out: Annotated[Path, typer.Option(help="The folder for the store, the coder and the report.")],
     model: Model = MODEL,
     data: Data = None,
-    site: Annotated[str | None, typer.Option(help="[default: a middle block]")] = None,
+    site: Annotated[
+        str | None, typer.Option(help="A module's path. [default: a middle block]")
+    ] = None,
     tokens: Annotated[int, typer.Option(min=1, help="How many to collect.")] = RUN_TOKENS,
     text_column: TextColumn = None,
     label_column: Annotated[
@@ -55,7 +57,7 @@ def run(
         float | None, typer.Option(help="Leave out rows with a larger norm, such as sinks.")
     ] = None,
     architecture: Annotated[str, typer.Option(help="topk, batchtopk, jumprelu or relu.")] = "topk",
-    latents: Annotated[int | None, suited_count("The SAE's width, or each layer's.")] = None,
+    latents: Annotated[int | None, suited_count("The coder's width, or each layer's.")] = None,
     k: Annotated[int | None, suited_count("Active latents per row.")] = None,
     rows: Annotated[int | None, suited_count("Rows to train on, over all epochs.")] = None,
     kernels: Annotated[str, typer.Option(help="auto, torch, numba or triton.")] = "auto",

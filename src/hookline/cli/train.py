@@ -36,7 +36,10 @@ def train(
         list[str] | None, typer.Option(help="A site or a glob. [default: the only one]")
     ] = None,
     architecture: Annotated[
-        list[str] | None, typer.Option(help="topk, batchtopk, jumprelu or relu. [default: topk]")
+        list[str] | None,
+        typer.Option(
+            help="topk, batchtopk, jumprelu or relu. [default: topk; a crosscoder, batchtopk]"
+        ),
     ] = None,
     latents: Annotated[
         list[int] | None, suited_count("The coder's width, or each layer's.")
