@@ -271,6 +271,7 @@ def test_a_baseline_that_differs_where_nothing_is_scored_warns(model):
         ({"target": lambda logits: logits.detach().sum()}, "no gradient"),
         ({"target": lambda logits: logits.sum() / 0}, "NaN or infinite"),
         ({"prompt": ""}, "prompt is empty"),
+        ({"prompt": [{"role": "user", "content": ""}]}, "prompt is empty"),
         ({"prompt": ["a", ""]}, "Prompt 1: The prompt is empty"),
         ({"prompt": "<end>"}, "no token for a coder to read"),
         ({"prompt": "a" * 256}, "257 tokens do not fit the 256 positions"),

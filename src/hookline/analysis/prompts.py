@@ -50,7 +50,7 @@ def read_prompt(model: "models.LoadedModel", given: PromptLike) -> Prompt:
         given = given.tolist()[0] if _is_batch_of_one(given) else given.tolist()
     if not isinstance(given, str | list | tuple):
         raise _not_a_prompt(given)
-    if not given:
+    if all(isinstance(turn, Mapping) and turn.get("content") == "" for turn in given):
         raise InputError("The prompt is empty. Give a text, a conversation or token ids.")
     is_chat = isinstance(given[0], Mapping)
     if isinstance(given, str):
@@ -165,7 +165,7 @@ def _is_batch_of_one(ids: Any) -> bool:
 def _not_a_prompt(given: Any) -> InputError:
     return InputError(
         f"The prompt is {given!r:.60}. Give one text, one list of token ids, or one conversation, "
-        'as in [{"role": "user", "content": text}].'
+        'as in [{"role": "user", "content": text}]. Of a tokenizer\'s result, give its input_ids.'
     )
 
 

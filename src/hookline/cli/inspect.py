@@ -37,7 +37,9 @@ def inspect(
         list[str], typer.Argument(metavar="CODER...", help="Each coder's folder or hub name.")
     ],
     prompt: Annotated[str, _text("The text to read.")],
-    target: Annotated[str | None, _text("Score the latents against this next token.")] = None,
+    target: Annotated[
+        str | None, _text("Score the latents against this next token, or <ID>.")
+    ] = None,
     versus: Annotated[str | None, _text("A token whose logit to subtract.")] = None,
     method: Annotated[
         str | None, _text("gradient, integrated or ablation. [default: gradient]")

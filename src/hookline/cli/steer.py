@@ -107,7 +107,8 @@ def steer(
         say("Nothing was edited, so the texts are the same. Try --add, --clamp or --ablate.")
     if as_json:
         texts = {"prompt": prompt, "plain": plain, "steered": steered}
-        place = {"model": loaded.name, "site": sites or origin.site, "positions": position}
+        own = coder.sites if isinstance(coder, hl.Transcoders) else origin.site
+        place = {"model": loaded.name, "site": sites or own, "positions": position}
         named = {as_text(one): label for one, label in zip(targets, labels, strict=True) if label}
         print_json({**place, **texts, **asked, "labels": named, "error_term": error_term})
     else:

@@ -41,7 +41,7 @@ def trace(
         bool, typer.Option("--validate", help="Ablate the top features in the real model.")
     ] = False,
     target: Annotated[
-        str | None, typer.Option(help="The one token to explain. [default: the likeliest ones]")
+        str | None, typer.Option(help="The one token, or <ID>. [default: the likeliest ones]")
     ] = None,
     top: Annotated[int, _count("Features to print and to ablate.")] = defaults.GRAPH_ABLATIONS,
     max_features: Annotated[int, _count("Features in the graph.")] = defaults.GRAPH_FEATURES,
