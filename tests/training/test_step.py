@@ -99,7 +99,7 @@ def dense_loss(step, leaves, inputs, targets, weights):
     """The loss as the papers write it, the weighted squared error, and each layer's code."""
     config, tuning = step.recipe.config, step.recipe.tuning
     ends = sorted({*config.prefixes, config.n_learned_features})
-    errors, by_row, auxk, codes, first = -targets, 0, 0, [], 0
+    errors, penalties, auxk, codes, first = -targets, 0, 0, [], 0
     for block, own, x in zip(step.blocks, leaves, inputs, strict=True):
         pre, code, penalty = dense_code(block, own, x)
         # A layer's latents write to that layer and all later ones. Its bias and skip do not.
@@ -112,11 +112,12 @@ def dense_loss(step, leaves, inputs, targets, weights):
             dead = block.state.idle >= step.recipe.dead_after
             assert dead.sum() > tuning.auxiliary_k
             auxk = auxk + largest(pre * dead, tuning.auxiliary_k) @ decoder
-        by_row, codes, first = by_row + penalty, [*codes, code], last
-    by_row = by_row + errors.square().sum(2).mean(0)
+        penalties = penalties + (penalty * weights[:, first]).sum()
+        codes, first = [*codes, code], last
+    squares = errors.square().mean(0)
     if tuning.auxiliary_weight:
-        by_row = by_row + tuning.auxiliary_weight * (auxk + errors[-1].detach()).square().sum(1)
-    return by_row @ weights / 2, errors[-1].square().sum(1) @ weights, codes
+        squares = squares + tuning.auxiliary_weight * (auxk + errors[-1].detach()).square()
+    return ((squares * weights).sum() + penalties) / 2, (errors[-1].square() * weights).sum(), codes
 
 
 def learned_weights(block):
@@ -130,15 +131,16 @@ def learned_weights(block):
 
 def in_training_units(step, rows):
     states = [block.state for block in step.blocks]
-    inputs, targets, weights = [], [], []
+    inputs, targets, read, weights = [], [], [], []
     xs = rows.inputs.split([len(state.inputs.mean) for state in states], 1)
     ys = rows.targets.split([len(state.targets.mean) for state in states], 1)
     for state, x, y in zip(states, xs, ys, strict=True):
         x, y = state.inputs.scaled(x), state.targets.scaled(y)
         inputs.append(x - x @ state.whitening.axes @ state.whitening.shrinkage)
         targets.append(y)
-        weights += [state.inputs.weights(x), state.targets.weights(y)]
-    return inputs, torch.cat(targets, 1), torch.stack(weights).amin(0)
+        read.append(state.inputs.weights(x))
+        weights.append(torch.stack([*read, state.targets.weights(y)]).amin(0)[:, None].expand_as(y))
+    return inputs, torch.cat(targets, 1), torch.cat(weights, 1)
 
 
 def assert_follows_autograd(step, x, y, n_steps=4):
@@ -193,6 +195,7 @@ def started_case(case, kernels="numba", device="cpu", **more):
     if len(configs) > 1:
         x = torch.cat([x, y[:, :9] + x[:, :9], 5 * x[:, 10:]], 1)
         y[:, 7:] *= 30
+        y[3::25, 7:19] *= 20  # outliers in one layer alone
     if configs[0].kind == "crosscoder":
         x[:, 12:] *= 30
     tuning = hl.Tuning(threshold_steering=0, epsilon=1e-3, **fields, **more)
@@ -227,7 +230,7 @@ def test_every_kind_is_exported_with_the_error_that_training_sees(case):
     else:
         predicted = coder(x).decoded_activations
     scales = torch.cat([state.targets.scale.expand_as(state.targets.mean) for state in states])
-    error = ((predicted - y) / scales).square().sum(1) @ in_training_units(step, Pair(x, y))[2]
+    error = (((predicted - y) / scales).square() * in_training_units(step, Pair(x, y))[2]).sum()
     assert step(Pair(x, y), [len(x)]).squared_error == pytest.approx(error.item(), rel=1e-4)
 
 

@@ -100,15 +100,17 @@ class Step:
         n_groups = len(self.recipe.prefixes) + 1
         for group in range(1, n_groups):
             errors[group] += errors[group - 1]
-        losses = errors[n_groups - 1].norm(dim=1).square() * weights
-        for block, x in zip(blocks, inputs, strict=True):
-            block.restarts.keep_misses(x, errors[n_groups - 1, :, block.writes], weights)
-        gradients = self._into_gradients(errors, n_groups).mul_(weights[:, None]).flatten(0, 1)
+        losses = self._weighted_squares(errors[n_groups - 1], weights)
+        for block, x, weight in zip(blocks, inputs, weights, strict=True):
+            block.restarts.keep_misses(x, errors[n_groups - 1, :, block.writes], weight)
+        gradients = self._into_gradients(errors, n_groups)
+        for block, weight in zip(blocks, weights, strict=True):
+            gradients[..., block.writes].mul_(weight[:, None])
 
         # Backward and update.
-        for block, selection, x in zip(blocks, chosen, inputs, strict=True):
-            reached = gradients[:, block.writes.start :].contiguous()
-            block.learn(selection, x, reached, weights, self.adam)
+        for block, selection, x, weight in zip(blocks, chosen, inputs, weights, strict=True):
+            reached = gradients.flatten(0, 1)[:, block.writes.start :].contiguous()
+            block.learn(selection, x, reached, weight, self.adam)
 
         # `l0` is (blocks, rows).
         l0 = comm.all_reduce(
@@ -119,7 +121,7 @@ class Step:
         full = [counts[own] >= one.recipe.slots for one, counts in zip(blocks, l0, strict=True)]
         return Sums(
             squared_error=losses[own].sum(),
-            variance=(targets.norm(dim=1).square() * weights[own]).sum(),
+            variance=self._weighted_squares(targets, weights[:, own]).sum(),
             active=l0[:, own].sum(),
             dead=torch.stack([block.dead() for block in blocks]).float().mean(0).sum(),
             full_rows=torch.stack(full).float().mean(0).sum(),
@@ -133,21 +135,30 @@ class Step:
     def _in_training_units(
         self, rows: Pair, rows_by_rank: list[int]
     ) -> tuple[list[Tensor], Tensor, Tensor]:
-        """Each block's inputs on all ranks, this rank's targets, and every row's weight."""
+        """Each block's inputs on all ranks, this rank's targets, and weights (blocks, rows).
+
+        A row weighs less in a layer's loss if it is an outlier there, or at any input so far.
+        """
         inputs, targets, weights = [], [], []
+        by_inputs = rows.inputs.new_ones(len(rows.inputs))
         for block in self.blocks:
             state = block.state
             x = y = state.inputs.scaled(rows.inputs[:, block.reads])
-            weights.append(state.inputs.weights(x))
+            weight = by_inputs = by_inputs.minimum(state.inputs.weights(x))
             if self.recipe.writes is not None:
                 y = state.targets.scaled(rows.targets[:, block.writes])
-                weights.append(state.targets.weights(y))
-            inputs.append(
-                self.comm.all_gather(state.whitening.apply(x, self.kernels), rows_by_rank)
-            )
+                weight = weight.minimum(state.targets.weights(y))
+            whitened = state.whitening.apply(x, self.kernels)
+            inputs.append(self.comm.all_gather(whitened, rows_by_rank))
             targets.append(y)
-        least = torch.stack(weights).amin(0)
-        return inputs, joined(targets), self.comm.all_gather(least, rows_by_rank)
+            weights.append(weight)
+        by_row = self.comm.all_gather(torch.stack(weights, 1), rows_by_rank)
+        return inputs, joined(targets), by_row.T.contiguous()
+
+    def _weighted_squares(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """Each row's squared norm, with each layer's part at its own weight."""
+        norms = torch.stack([rows[:, block.writes].norm(dim=1) for block in self.blocks])
+        return (norms.square() * weights).sum(0)
 
     def _into_gradients(self, errors: Tensor, n_groups: int) -> Tensor:
         """Turn each term's error into the loss's gradient for that term's part, in place."""
