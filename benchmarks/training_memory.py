@@ -62,6 +62,7 @@ def _measure(kind: str, store: str, out: str, latents: int, kernels: str) -> dic
     comm, train = hl.get_global_communicator(), _trainer(kind, store)
     tuning = hl.Tuning(restart_every=2, order="blocked" if "blocked" in kind else "exact")
     options = {"rows": STEPS * BATCH, "batch_size": BATCH, "kernels": kernels, "tuning": tuning}
+    torch.manual_seed(0)  # Every rank must make the same rows.
     # The kernels are loaded by then, as they are when the check looks at the free memory.
     hl.train_sae(
         torch.randn(1024, 128), latents=512, k=4, rows=512, batch_size=256, kernels=kernels

@@ -4,7 +4,8 @@
 unless another architecture is named. Hookline's step includes reading its batch from the store; the
 others are handed theirs. The product is `torch.mm` into a buffer that already exists. For "10%
 dead", a tenth of the latents are shrunk until they cannot fire, and marked as dead. Restarts come
-between steps, and are part of the whole pass that the quality benchmark times.
+between steps, and are part of the whole pass that the quality benchmark times. The ratios depend on
+the processor: on Intel's Skylake the step takes 1.29 times the product, which misses the target.
 """
 
 from collections.abc import Callable

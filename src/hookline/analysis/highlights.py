@@ -1,6 +1,7 @@
 """Choosing the few latents that are worth a first look."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,8 +68,19 @@ def highlights(
         name = examples.numbering.name(examples.latents[ranked[number]])
         found.append(Unlabelled(name, float(density[ranked[number]]), contexts))
     found.sort(key=lambda highlight: -min(len(_words(highlight.contexts)), each))
-    best = (one._replace(contexts=_varied(one.contexts)[:each]) for one in found[:count])
-    return with_labels(best, examples.numbering.labels)
+    best = (one._replace(contexts=_varied(one.contexts)[:each]) for one in repeats_last(found))
+    return with_labels(islice(best, count), examples.numbering.labels)
+
+
+def repeats_last(found: list[Unlabelled]) -> list[Unlabelled]:
+    """Put off latents that share a passage with an earlier one, as all those of huge rows do."""
+    seen: set[tuple[str, str, str]] = set()
+    fresh: list[Unlabelled] = []
+    repeats: list[Unlabelled] = []
+    for one in found:
+        (fresh if seen.isdisjoint(one.contexts) else repeats).append(one)
+        seen.update(one.contexts)
+    return fresh + repeats
 
 
 def _words(contexts: list[tuple[str, str, str]]) -> set[str]:
