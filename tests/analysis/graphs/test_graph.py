@@ -67,7 +67,29 @@ def test_a_threshold_is_a_share(share):
 
 
 def test_a_prediction_follows_every_path_and_stops_a_feature_at_zero():
-    assert predict(small(), [LATE, WEAK, EARLY]).tolist() == [9, -1, 9 * 3 / 4 - 1]
+    assert predict(small(), [LATE, WEAK, EARLY], [1] * 4).tolist() == [9, -1, 9 * 3 / 4 - 1]
+
+
+def test_gated_transcoders_predict_as_the_relu_ones_that_compute_the_same():
+    model, gated, plain = model_of("llama"), [], []
+    for coder in coders_for(model):
+        weights = {
+            name: weight for name, weight in coder.state_dict().items() if name != "threshold"
+        }
+        scale = torch.rand_like(coder.encoder.bias) * 3 + 0.2
+        encoder, bias = scale[:, None] * coder.encoder.weight, scale * coder.encoder.bias
+        gates = {"magnitude_log_scale": scale.log(), "magnitude_bias": bias}
+        scaled = {"encoder.weight": encoder, "encoder.bias": bias}
+        for made, architecture, own in [(gated, "gated", gates), (plain, "relu", scaled)]:
+            config = coder.config.model_copy(update={"architecture": architecture, "k": None})
+            made.append(type(coder).from_weights(config, weights | own, coder.provenance))
+
+    def predictions(coders):
+        graph = hl.trace(model, hl.Transcoders(coders), IDS[:3])
+        ablations = graph.validate(graph.n_active).ablations
+        return {graph.nodes[one.node].id: one.predicted for one in ablations}
+
+    assert predictions(gated) == pytest.approx(predictions(plain))
 
 
 @pytest.mark.parametrize("cross_layer", [False, True])

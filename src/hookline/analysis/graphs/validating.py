@@ -27,9 +27,10 @@ def validate(graph: Graph, subject: Subject, n: int) -> Validation:
             f"{model.name} has changed since this graph was traced: the logit was "
             f"{logit.value:.4g} and is {before:.4g}. Trace the prompt again."
         )
-    ablations = []
+    slopes = [_slope(node, subject) for node in graph.nodes[: len(graph.weights)]]
+    predictions, ablations = predict(graph, features, slopes).tolist(), []
     with progress("Ablating features", len(features)) as advance:
-        for place, predicted in zip(features, predict(graph, features).tolist(), strict=True):
+        for place, predicted in zip(features, predictions, strict=True):
             after = _without(graph.nodes[place], subject)
             measured = before - float(after.centred_logits[logit.number])
             probability = float(after.probabilities[logit.number])
@@ -40,13 +41,15 @@ def validate(graph: Graph, subject: Subject, n: int) -> Validation:
     return Validation(ablations, _correlation(effects), _correlation(_ranks(effects)), same_sign)
 
 
-def predict(graph: Graph, features: list[int]) -> Tensor:
+def predict(graph: Graph, features: list[int], slopes: list[float]) -> Tensor:
     """The fall in the first logit if each of `features` alone were zero.
 
-    Each later feature of the graph moves as its pre-activation does, until it reaches zero.
+    Each later feature of the graph moves by its slope times the change in its pre-activation,
+    until it reaches zero. `slopes` has one for each target.
     """
     count = len(graph.weights)
     weights = graph.weights[:, :count].double()
+    weights = weights * weights.new_tensor(slopes)[:, None]
     activations = torch.tensor([node.activation for node in graph.nodes[:count]]).double()
     layers = torch.tensor([node.layer for node in graph.nodes[:count]])
     # For each ablation, the share of its activation that each feature loses.
@@ -56,6 +59,13 @@ def predict(graph: Graph, features: list[int]) -> Tensor:
         own = layers == layer
         lost[own] += (weights[own] @ lost / activations[own, None]).clamp(max=1)
     return weights[0] @ lost
+
+
+def _slope(node: Node, subject: Subject) -> float:
+    """How fast a target rises with its `value`. Only a gated feature has a scale of its own."""
+    if node.kind != "feature" or subject.coders[node.layer].config.architecture != "gated":
+        return 1.0
+    return float(subject.coders[node.layer].get_parameter("magnitude_log_scale")[node.number].exp())
 
 
 def _without(feature: Node, subject: Subject) -> Pass:
