@@ -96,6 +96,13 @@ def test_ranks_that_disagree_all_raise(comm, folder):
         create_wholememory_tensor_from_filelist(comm, "chunked", "cpu", files, torch.int8)
 
 
+def test_long_values_are_shown_where_they_differ(comm):
+    settings = {"before": "x" * 1000, "seed": int(is_last(comm)), "after": "y" * 1000}
+    with pytest.raises(InputError, match=r"'seed': 0.*'seed': 1") as raised:
+        comm.check_same(settings, "settings")
+    assert len(str(raised.value)) < 600
+
+
 def test_round_robin_overflow_changes_nothing(comm, folder):
     tensor = create_wholememory_tensor(comm, "distributed", "cpu", [12], torch.int8)
     with comm.agree():

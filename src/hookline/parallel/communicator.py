@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -167,9 +168,10 @@ class Communicator:
         first = self.broadcast_object(value)
         with self.agree():
             if value != first:
+                theirs, own = _where_they_differ(repr(first), repr(value))
                 raise InputError(
-                    f"Ranks 0 and {self._rank} were given different {what}: {first!r:.300} and "
-                    f"{value!r:.300}. Pass the same on every rank."
+                    f"Ranks 0 and {self._rank} were given different {what}: {theirs} and {own}. "
+                    "Pass the same on every rank."
                 )
 
     @contextmanager
@@ -319,3 +321,10 @@ def _host() -> tuple[Any, ...]:
         )
     except OSError:
         return socket.gethostname(), os.getpid()
+
+
+def _where_they_differ(*texts: str, reach: int = 100) -> list[str]:
+    """Each text, cut to `reach` characters on either side of the first difference."""
+    at = next((at for at, letters in enumerate(zip_longest(*texts)) if len(set(letters)) > 1), 0)
+    start, stop = max(at - reach, 0), at + reach
+    return ["..." * (start > 0) + text[start:stop] + "..." * (len(text) > stop) for text in texts]
