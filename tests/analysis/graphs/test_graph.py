@@ -73,9 +73,7 @@ def test_a_prediction_follows_every_path_and_stops_a_feature_at_zero():
 def test_gated_transcoders_predict_as_the_relu_ones_that_compute_the_same():
     model, gated, plain = model_of("llama"), [], []
     for coder in coders_for(model):
-        weights = {
-            name: weight for name, weight in coder.state_dict().items() if name != "threshold"
-        }
+        weights = coder.state_dict()
         scale = torch.rand_like(coder.encoder.bias) * 3 + 0.2
         encoder, bias = scale[:, None] * coder.encoder.weight, scale * coder.encoder.bias
         gates = {"magnitude_log_scale": scale.log(), "magnitude_bias": bias}
