@@ -106,6 +106,16 @@ def test_l0_and_dead_fraction(tmp_path):
     assert (result.l0, result.dead_fraction, result.loss_recovered) == (5 / 4, 1 / 4, None)
 
 
+def test_a_holdout_of_one_holds_out_the_whole_store(tmp_path):
+    store, sae = write(tmp_path / "store", torch.randn(200, 3)), linear_sae(3, 0.5)
+    sae.provenance = Provenance(store_fingerprint=store.fingerprint, holdout=1, seed=3)
+    sae.save(tmp_path / "sae")
+    result = hl.evaluate(tmp_path / "sae", store)
+    assert (result.rows, result.held_out) == (200, True)
+    report = hl.write_report(tmp_path / "sae", store, tmp_path / "page.html")
+    assert (report.notes, "200 held-out rows" in report.path.read_text()) == ([], True)
+
+
 def test_only_held_out_documents_count(tmp_path):
     rows = torch.randn(1000, 3)
     store = write(tmp_path / "a", {"x": rows, "document": torch.arange(1000) // 10})

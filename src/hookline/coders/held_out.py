@@ -46,9 +46,12 @@ def choose_rows(
 
 def _held_out(blocks: Sequence[Coder], store: Store, warn: bool) -> Rows | None:
     origins = [one.provenance for one in blocks if one.provenance.trained_on(store.fingerprint)]
-    splits = {(origin.holdout, origin.seed or 0) for origin in origins}
-    if not splits:
+    if not origins:
         return None
+    # A holdout of 1 names a store that was set aside whole, so that coder has seen no row of it.
+    splits = {(origin.holdout, origin.seed or 0) for origin in origins if origin.holdout != 1}
+    if not splits:
+        return as_rows(range(len(store)), len(store))
     holdout, seed = splits.pop()
     if holdout and not splits:
         return store.split(holdout, seed)[1]
