@@ -11,12 +11,15 @@ FILES = [
     "tests/memory/test_tensor.py",
     "tests/memory/test_parts.py",
     "tests/memory/test_creation.py",
+    "tests/analysis/divided_between_ranks.py",
     "tests/compat/test_wholegraph.py",  # Last, since it leaves the job.
 ]
-# Two ranks run everything. More add bystanders to an error, uneven or empty shares, and groups.
+# Two ranks run nearly everything. More add bystanders to an error, uneven or empty shares, and
+# groups. The analyses need a model, which is slow to load, so they run only once.
 CHOSEN = {
-    2: "",
-    3: "nested or by_the_formula or own_elements or raise_on_all or disagree or far_more",
+    2: "not divided_between",
+    3: "nested or by_the_formula or own_elements or raise_on_all or disagree or far_more"
+    " or divided_between",
     4: "nested or by_the_formula or groups or views or uneven",
 }
 

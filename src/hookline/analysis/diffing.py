@@ -5,7 +5,6 @@ The relative norm and latent scaling are those of Minder et al. 2025 (arXiv 2504
 
 import dataclasses
 import warnings
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from hookline._arguments import optional_whole_number, whole_number
 from hookline._console import progress
 from hookline._display import html_table, one_line
 from hookline._files import PathLike
+from hookline.analysis.together import check_same_pass
 from hookline.coders import Crosscoder
 from hookline.coders.applying import as_coder, placed
 from hookline.coders.fitting import Fitted, fit, verify_parts
@@ -23,9 +23,17 @@ from hookline.coders.held_out import choose_rows
 from hookline.defaults import EVALUATION_ROWS
 from hookline.errors import HooklineWarning, InputError
 from hookline.kernels import Code, Kernels, kernels_for
-from hookline.parallel import explain_out_of_memory, training_device
+from hookline.parallel import (
+    Communicator,
+    batches_of,
+    divided,
+    explain_out_of_memory,
+    given_or_alone,
+    training_device,
+)
 from hookline.store import Rows
 from hookline.store.column import Indices
+from hookline.store.trees import digest
 
 KINDS = {
     "first": "belong to the first site alone",
@@ -40,6 +48,7 @@ _RECONSTRUCTION_LIMIT, _ERROR_LIMIT = 0.5, 0.2
 # A latent whose two norms differ by this factor has a relative norm of 0.4 or 0.6.
 _MISLEADING_SPREADS = 1.25
 _NUMBERS_AT_ONCE = 1 << 22
+_ROWS_FOR_ORIGIN = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,29 +92,36 @@ def compare_models(
     rows: int = EVALUATION_ROWS,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
+    comm: Communicator | None = None,
 ) -> Comparison:
     """Tell the latents that only one of a crosscoder's two sites has from those that both have.
 
     `stores` are the crosscoder's stores in the order of training, or a (store, site) pair or a
     tensor for each site. At most `rows` rows are used, evenly spread over `subset`, or else over
-    those that training held out, or else over all.
+    those that training held out, or else over all. `comm` is as for `evaluate`.
     """
-    rows, batch_size = whole_number("rows", rows), optional_whole_number("batch_size", batch_size)
-    coder = as_coder(crosscoder)
-    if not isinstance(coder, Crosscoder):
-        raise InputError(
-            f"Comparing two models takes a crosscoder, but got a {type(coder).__name__}. Train one "
-            "on their stores with train_crosscoder."
-        )
-    relative = coder.relative_norms.cpu()
-    device = training_device(coder.tied_bias.device if device is None else device)
-    coder = placed(coder, device, torch.float32)
-    fitted = fit(coder, stores)
-    verify_parts(fitted.reads)
-    _, indices, held_out = choose_rows([coder], fitted, rows, "compare", subset)
+    comm = given_or_alone(comm)
+    with comm.agree(patient=True):
+        rows = whole_number("rows", rows)
+        batch_size = optional_whole_number("batch_size", batch_size)
+        coder = as_coder(crosscoder)
+        if not isinstance(coder, Crosscoder):
+            raise InputError(
+                f"Comparing two models takes a crosscoder, but got a {type(coder).__name__}. Train "
+                "one on their stores with train_crosscoder."
+            )
+        relative = coder.relative_norms.cpu()
+        device = training_device(coder.tied_bias.device if device is None else device)
+        coder = placed(coder, device, torch.float32)
+        fitted = fit(coder, stores)
+        verify_parts(fitted.reads)
+        _, indices, held_out = choose_rows([coder], fitted, rows, "compare", subset)
+    chosen = digest(torch.from_numpy(indices))
+    check_same_pass(comm, coder, fitted.reads, subset=chosen, batch_size=batch_size)
 
     with explain_out_of_memory("comparing the models", "Lower batch_size."):
-        found = _measure(coder, _batches(coder, fitted, indices, batch_size), relative > 0.5)
+        batches = batches_of(len(indices), batch_size or _batch_size(coder, fitted))
+        found = _measure(coder, fitted, [indices[one] for one in batches], relative > 0.5, comm)
     _warn_of_what_misleads(coder, found.spreads)
     ratios = (found.other / found.own).masked_fill_(found.own == 0, torch.nan).float()
     # A latent that does not even help its own site cannot be said to belong to it.
@@ -121,21 +137,12 @@ def compare_models(
     return Comparison(relative, ratios[0], ratios[1], found.density, kinds, len(indices), held_out)
 
 
-def _batches(
-    coder: Crosscoder, fitted: Fitted, indices: np.ndarray, size: int | None
-) -> Iterator[Tensor]:
-    config, inputs = coder.config, fitted.inputs
+def _batch_size(coder: Crosscoder, fitted: Fitted) -> int:
+    config = coder.config
     # Only TopK bounds a code's slots. Under a threshold, one huge row can fire most latents.
     slots = (config.architecture == "topk" and config.k) or config.n_learned_features
-    numbers = inputs.shape[1:-1].numel() * max(slots, config.n_input_features)
-    size = size or max(1, _NUMBERS_AT_ONCE // numbers)
-    with progress("Comparing the models", len(indices)) as advance:
-        for start in range(0, len(indices), size):
-            rows = inputs[indices[start : start + size]]
-            if not rows.isfinite().all():
-                raise InputError("The rows to compare on hold NaN or infinity. Leave those out.")
-            yield rows.to(coder.tied_bias).flatten(0, -2)
-            advance(len(rows))
+    numbers = fitted.inputs.shape[1:-1].numel() * max(slots, config.n_input_features)
+    return max(1, _NUMBERS_AT_ONCE // numbers)
 
 
 class _Measured(NamedTuple):
@@ -151,7 +158,9 @@ class _Measured(NamedTuple):
 
 
 @torch.no_grad()
-def _measure(coder: Crosscoder, batches: Iterator[Tensor], second: Tensor) -> _Measured:
+def _measure(
+    coder: Crosscoder, fitted: Fitted, batches: list[np.ndarray], second: Tensor, comm: Communicator
+) -> _Measured:
     """One pass of latent scaling. `second` marks the latents that lean to the second site.
 
     Each regression has an intercept, so that neither a site's mean nor its bias counts as a
@@ -164,29 +173,46 @@ def _measure(coder: Crosscoder, batches: Iterator[Tensor], second: Tensor) -> _M
     comparable = halves[0].shape == halves[1].shape
     leaning = torch.where(second[:, None], halves[1], halves[0]) if comparable else None
 
-    # The last axis of `products` is the latents', and the others are (target, site).
-    products = decoder.new_zeros(2, 2, n_latents, dtype=torch.float64)
-    fired, sums, squares = products.new_zeros(3, n_latents)
-    target_sums = products.new_zeros(2, decoder.shape[1])
-    row_squares = products.new_zeros(decoder.shape[1])
-    count, origin = 0, None
-    for x in batches:
+    def encoded(numbers: np.ndarray) -> tuple[Code, Tensor]:
+        """The rows' code, and the two targets: their reconstruction and its error."""
+        rows = fitted.inputs[numbers]
+        if not rows.isfinite().all():
+            raise InputError("The rows to compare on hold NaN or infinity. Leave those out.")
+        x = rows.to(coder.tied_bias).flatten(0, -2)
         code = coder.encode_sparse(x)
         decoded = kernels.decode(code, decoder)
-        targets = torch.stack([decoded, x - coder.tied_bias - decoded])
-        # Sums are taken from near the mean, since a large one would cancel a covariance's digits.
-        origin = targets.mean(1, keepdim=True) if origin is None else origin
-        targets -= origin
-        count += len(x)
-        target_sums += targets.sum(1, dtype=torch.float64)
-        row_squares += targets.sum(0).square_().sum(0, dtype=torch.float64)
-        fired += _by_latent(code, code.values != 0)
-        sums += _by_latent(code, code.values)
-        squares += _by_latent(code, code.values.double().square())
-        if leaning is not None:
-            products += _products(kernels, code, coder.split(targets), leaning)
+        return code, torch.stack([decoded, x - coder.tied_bias - decoded])
 
-    means = target_sums / count
+    # Sums are taken from near the mean, since a large one would cancel a covariance's digits.
+    first = [batches[0][:_ROWS_FOR_ORIGIN]]
+    [origin] = divided(comm, first, lambda numbers: encoded(numbers)[1].mean(1, keepdim=True))
+    origin = origin.to(device)
+
+    def sums_of(numbers: np.ndarray) -> Tensor:
+        code, targets = encoded(numbers)
+        targets -= origin
+        powers = (code.values != 0, code.values, code.values.double().square())
+        parts = [
+            targets.sum(1, dtype=torch.float64),
+            targets.sum(0).square_().sum(0, dtype=torch.float64),
+            *(_by_latent(code, power) for power in powers),
+        ]
+        if leaning is not None:
+            parts.append(_products(kernels, code, coder.split(targets), leaning))
+        return torch.cat([part.flatten() for part in parts])
+
+    width, rows = decoder.shape[1], sum(map(len, batches))
+    sizes = [2 * width, width, n_latents, n_latents, n_latents, 4 * n_latents]
+    added = decoder.new_zeros(sum(sizes), dtype=torch.float64)
+    with progress("Comparing the models", rows) as advance:
+        for numbers, found in zip(batches, divided(comm, batches, sums_of), strict=True):
+            added[: len(found)] += found.to(device)  # Without `leaning`, the products stay zero.
+            advance(len(numbers))
+    target_sums, row_squares, fired, sums, squares, products = added.split(sizes)
+    products = products.view(2, 2, n_latents)  # (target, site, latent)
+
+    count = rows * fitted.inputs.shape[1:-1].numel()
+    means = target_sums.view(2, width) / count
     variances = coder.split(row_squares / count - means.sum(0).square())
     spreads = [float(variance.sum().clamp(min=0).sqrt()) for variance in variances]
     if leaning is not None:

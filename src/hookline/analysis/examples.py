@@ -23,6 +23,7 @@ from hookline.coders import AnyCoder, Coder, Crosscoder
 from hookline.coders.applying import as_coder
 from hookline.coders.fitting import Fitted, Part
 from hookline.errors import InputError
+from hookline.parallel import Communicator, divided, given_or_alone
 from hookline.store import Store, as_store
 from hookline.store.aligned import SideBySide
 
@@ -62,15 +63,19 @@ def find_examples(
     spread: int = 6,
     every_layer: bool = True,
     device: str | torch.device | None = None,
+    comm: Communicator | None = None,
 ) -> Examples:
     """Search every row of the store for `latents` (by default all).
 
     Memory grows with the number of latents, not of rows. The store's checksums are left unread.
     Without `every_layer`, a set's layers that have none of `latents` get a density of NaN.
+    The ranks of `comm` divide the rows, and each gets what one process would find.
     """
-    coder = as_coder(sae)
-    numbering, (store, reads) = Numbering(coder), stored_inputs(coder, store, site)
-    chosen = np.arange(numbering.starts[-1]) if latents is None else numbering.choose(latents)
+    comm = given_or_alone(comm)
+    with comm.agree(patient=True):
+        coder = as_coder(sae)
+        numbering, (store, reads) = Numbering(coder), stored_inputs(coder, store, site)
+        chosen = np.arange(numbering.starts[-1]) if latents is None else numbering.choose(latents)
     if top < 1 or not 1 <= spread <= BINS:
         raise InputError(f"top must be at least 1 and spread 1 to {BINS}, not {top} and {spread}.")
     found = []
@@ -79,8 +84,9 @@ def find_examples(
     # Each layer of a set reads a column of its own, so a pass for each reads nothing twice.
     with progress("Finding examples", len(layers) * len(store)) as advance:
         for layer, own in layers.items():
-            block, inputs = layer_of(coder, Fitted(reads, []), layer, device)
-            shares, one = _search(block, inputs, own, top, spread, "token" in store, advance)
+            with comm.agree(patient=True):
+                block, inputs = layer_of(coder, Fitted(reads, []), layer, device)
+            shares, one = _search(block, inputs, own, top, spread, "token" in store, advance, comm)
             density[numbering.starts[layer] : numbering.starts[layer + 1]] = shares
             found.append(one)
     return Examples(store, reads[0].site, numbering, chosen, density, *_joined(found))
@@ -112,12 +118,14 @@ def _search(
     spread: int,
     is_text: bool,
     advance: Callable[[int], object],
+    comm: Communicator,
 ) -> tuple[ndarray, _Found]:
     total, count = block.labels.total, len(inputs)
     before, after = (BEFORE, AFTER) if is_text else (0, 0)
     size = min(rows_at_once(block, len(chosen)), count)
     search = Search(chosen, total, top, size, before, after)
-    for start in range(0, count, size):
+
+    def add(start: int) -> None:
         stop = min(start + size, count)
         # Encode some rows on either side too, since an example shows its neighbours' values.
         first = max(start - before, 0)
@@ -125,10 +133,14 @@ def _search(
         check_finite(rows + first, values)
         fired = values > 0
         search.add(rows[fired] + first, numbers[fired], values[fired], start, stop)
-        advance(stop - start)
+
+    starts = range(0, count, size)
+    for start, _ in zip(starts, divided(comm, starts, add), strict=True):
+        advance(min(size, count - start))
+    search.combine(comm)
     bins = search.bins
-    widths = np.ldexp(1.0, bins.exponents)
-    return search.fired / count, _Found(bins.counts, widths, search.top, bins.sample(spread))
+    picks = search.top.pooled(comm), bins.sample(spread).pooled(comm)
+    return search.fired / count, _Found(bins.counts, np.ldexp(1.0, bins.exponents), *picks)
 
 
 def _joined(layers: Sequence[Any]) -> Any:

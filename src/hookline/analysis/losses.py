@@ -16,6 +16,7 @@ from hookline.analysis.splice import Splice, splice
 from hookline.coders import Coder, Transcoders
 from hookline.errors import InputError
 from hookline.models import cpu, inputs, language
+from hookline.parallel import Communicator, divided
 from hookline.store import Rows, Store
 
 # Two passes' logits are held at once, each of this many tokens times the vocabulary.
@@ -52,20 +53,33 @@ class Replacement(NamedTuple):
 
 
 def spliced_losses(
-    model: "models.LoadedModel", replacement: Replacement, store: Store, rows: Rows, tokens: int
+    model: "models.LoadedModel",
+    replacement: Replacement,
+    store: Store,
+    rows: Rows,
+    tokens: int,
+    comm: Communicator,
 ) -> Losses:
-    """Only the positions of `rows` are replaced."""
-    # To answer this a plain module is run, which must not happen first under a splice.
-    language.need_causal(model, "The loss")
-    sequences = _sample_sequences(store, rows, tokens)
-    totals, predicted, replays = np.zeros(6), 0, None
+    """Only the positions of `rows` are replaced. The ranks divide the batches."""
+    with comm.agree(patient=True):
+        # To answer this a plain module is run, which must not happen first under a splice.
+        language.need_causal(model, "The loss")
+        sequences = _sample_sequences(store, rows, tokens)
+    replays = None
+
+    def sums_of(group: list[_Sequence]) -> Tensor:
+        nonlocal replays
+        passes = _Passes(model, replacement, store, group, replays)
+        sums = [*passes.summed_losses(), sum(map(len, passes.counted))]
+        replays = passes.replays
+        return torch.tensor(sums, dtype=torch.float64, device="cpu")
+
+    groups, added = list(_batches(sequences)), np.zeros(7)
     with progress("Measuring the loss", len(sequences)) as advance, cpu.tuned(model.module):
-        for group in _batches(sequences):
-            passes = _Passes(model, replacement, store, group, replays)
-            totals += passes.summed_losses()
-            predicted += sum(map(len, passes.counted))
-            replays = passes.replays
+        for group, sums in zip(groups, divided(comm, groups, sums_of), strict=True):
+            added += sums.numpy()
             advance(len(group))
+    totals, predicted = added[:-1], int(added[-1])
     if not predicted:
         raise InputError("No token follows any of the rows, so there is nothing to predict.")
     clean, spliced, ablated, mean_ablated, kl, kept = (totals / predicted).tolist()

@@ -1,12 +1,14 @@
 """Each latent's strongest rows and its histogram, kept up to date batch by batch."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
 from numpy import ndarray
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hookline.feed.permutation import scramble
+from hookline.parallel import Communicator
 
 BINS = 40
 BEFORE, AFTER = 16, 8  # In text, the rows around an example whose activations are kept.
@@ -26,6 +28,11 @@ class Picks(NamedTuple):
     @property
     def values(self) -> ndarray:
         return _centre(self.windows)
+
+    def pooled(self, comm: Communicator) -> "Picks":
+        """Every rank's picks, where at most one rank has filled each place."""
+        # An empty place has row -1 and zeros, and no activation here is negative.
+        return Picks(*(_reduced(comm, field, "max") for field in self))
 
 
 class Search:
@@ -65,6 +72,29 @@ class Search:
         new = self.bins.count(latents, rows, values)
         self.bins.offer(latents[new], rows[new], self.windows[latents[new], rows[new] - start])
         self.sheet[cells] = 0
+
+    def combine(self, comm: Communicator) -> None:
+        """End a search in which each rank added other rows. Collective.
+
+        Afterwards every rank has the counts of the whole search, but holds only those of its picks
+        that came from its own rows: `Picks.pooled` joins them. The windows, which are most of the
+        bytes, thus travel once, however many ranks there are.
+        """
+        if comm.get_size() == 1:
+            return
+        _reduced(comm, self.fired, "sum")
+        self.bins.combine(comm)
+        latents, places = self.top.rows.shape
+        rows, values = (
+            np.hstack(list(comm.all_gather(torch.from_numpy(field.copy())[None]).numpy()))
+            for field in (self.top.rows, self.top.values)
+        )
+        owners, sources = np.divmod(np.lexsort((rows, -values))[:, :places], places)
+        mine = (owners == comm.get_rank()).nonzero()
+        kept = Picks.empty(latents, places, self.top.windows.shape[2])
+        for target, source in zip(kept, self.top, strict=True):
+            target[mine] = source[mine[0], sources[mine]]
+        self.top = kept
 
     def _merge_top(self, latents: ndarray, rows: ndarray, values: ndarray, start: int) -> None:
         """Rank these activations together with their latents' top rows, and keep the best."""
@@ -114,6 +144,15 @@ class _Bins:
         places = np.divmod(cells[won], BINS)
         self.picks.rows[places], self.picks.windows[places] = rows[won], windows[won]
 
+    def combine(self, comm: Communicator) -> None:
+        """Take every rank's bins to one width, add their counts, and drop the picks that lose."""
+        _reduced(comm, self.peaks, "max")
+        self._widen()
+        _reduced(comm, self.counts, "sum")
+        own = self.tickets.copy()
+        lost = own != _reduced(comm, self.tickets, "min")
+        self.picks.rows[lost], self.picks.windows[lost] = -1, 0
+
     def _cells(self, latents: ndarray, values: ndarray) -> ndarray:
         return latents * BINS + np.ldexp(values, -self.exponents[latents]).astype(np.int64)
 
@@ -152,6 +191,11 @@ class _Bins:
 def tickets(rows: ndarray) -> ndarray:
     """A random number for each row, the same on every call."""
     return scramble(rows, key=1)
+
+
+def _reduced(comm: Communicator, array: ndarray, op: Literal["sum", "max", "min"]) -> ndarray:
+    """Combine every rank's `array`, in place."""
+    return comm.all_reduce(torch.from_numpy(array), op).numpy()
 
 
 def _exponents(peaks: ndarray) -> ndarray:

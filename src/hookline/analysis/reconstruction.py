@@ -13,6 +13,7 @@ from hookline.coders import Coder
 from hookline.coders.fitting import Fitted, Part
 from hookline.errors import InputError
 from hookline.kernels import Code
+from hookline.parallel import Communicator, batches_of, divided
 from hookline.store.aligned import joined
 
 OUTLIER_FACTOR = 5
@@ -43,38 +44,52 @@ class Measured(NamedTuple):
 
 @torch.no_grad()
 def measure_reconstruction(
-    blocks: Sequence[Coder], fitted: Fitted, indices: np.ndarray, batch_size: int | None
+    blocks: Sequence[Coder],
+    fitted: Fitted,
+    indices: np.ndarray,
+    batch_size: int | None,
+    comm: Communicator,
 ) -> Measured:
     """The figures of the rows `indices`. For a set, `fitted` has a read and a write for each layer.
 
-    Sums over all rows are kept on the coder's device and divided at the end, so the batch size has
-    no effect and no batch is copied back.
+    Each batch gives sums, which are added in order and divided at the end. So the batch size
+    changes only the rounding, and the number of ranks nothing.
     """
-    size = batch_size or _batch_size(blocks, fitted)
-    batches = [slice(start, start + size) for start in range(0, len(indices), size)]
+    batches = batches_of(len(indices), batch_size or _batch_size(blocks, fitted))
     bias = blocks[0].tied_bias
-    sites = [_SiteSums(part, indices, batches, bias) for part in fitted.writes]
+    sites = [_SiteSums(part, indices, batches, bias, comm) for part in fitted.writes]
     firing = [_Firing(block) for block in blocks]
-    finite = torch.ones((), dtype=torch.bool, device=bias.device)
+    finite = torch.ones((), dtype=torch.int64, device=bias.device)
     reads_its_targets = fitted.reads is fitted.writes
+
+    def sums_of(batch: slice) -> Tensor:
+        predicted: dict[int, Tensor] = {}
+        for layer, block in enumerate(blocks):
+            own = fitted.reads[layer : layer + len(block.config.input_widths)]
+            inputs = [_rows(part, indices[batch], bias) for part in own]
+            x = joined(inputs)
+            if not reads_its_targets:
+                finite.mul_(x.isfinite().all())
+            firing[layer].add(code := block.encode_sparse(x))
+            for part in range(len(block.config.output_widths)):
+                decoded = block.decode_sparse(code, like=x, part=part).double()
+                if predicted.setdefault(layer + part, decoded) is not decoded:
+                    predicted[layer + part] += decoded
+        by_site = []
+        for number, (site, target) in enumerate(zip(sites, fitted.writes, strict=True)):
+            y = inputs[number] if reads_its_targets else _rows(target, indices[batch], bias)
+            by_site.append(site.of_batch(y, predicted.pop(number), batch))
+        return torch.cat(by_site, 1)
+
+    widths = [site.sums.shape[1] for site in sites]
     with progress("Evaluating rows", len(indices)) as advance:
-        for batch in batches:
-            predicted: dict[int, Tensor] = {}
-            for layer, block in enumerate(blocks):
-                own = fitted.reads[layer : layer + len(block.config.input_widths)]
-                inputs = [_rows(part, indices[batch], bias) for part in own]
-                x = joined(inputs)
-                if not reads_its_targets:
-                    finite &= x.isfinite().all()
-                firing[layer].add(code := block.encode_sparse(x))
-                for part in range(len(block.config.output_widths)):
-                    decoded = block.decode_sparse(code, like=x, part=part).double()
-                    if predicted.setdefault(layer + part, decoded) is not decoded:
-                        predicted[layer + part] += decoded
-            for number, (site, target) in enumerate(zip(sites, fitted.writes, strict=True)):
-                y = inputs[number] if reads_its_targets else _rows(target, indices[batch], bias)
-                site.add(y, predicted.pop(number), batch)
-            advance(len(x))
+        for batch, sums in zip(batches, divided(comm, batches, sums_of), strict=True):
+            for site, its_sums in zip(sites, sums.to(bias.device).split(widths, 1), strict=True):
+                site.sums += its_sums
+            advance(batch.stop - batch.start)
+    for one in firing:
+        one.combine(comm)
+    comm.all_reduce(finite, "min")
 
     if not (finite and all(site.finite for site in sites)):
         raise InputError("The rows to evaluate on hold NaN or infinity. Leave those rows out.")
@@ -111,6 +126,11 @@ class _Firing:
         self.counts.scatter_add_(1, self._by_component(code.indices), self._by_component(used))
         self._codes += used.shape[:-1].numel()
 
+    def combine(self, comm: Communicator) -> None:
+        """Add the other ranks' counts."""
+        comm.all_reduce(self.counts)
+        self._codes = int(comm.all_reduce(torch.tensor(self._codes)))
+
     @property
     def l0(self) -> float:
         return int(self.counts.sum()) / self._codes
@@ -125,38 +145,57 @@ class _Firing:
 
 
 class _SiteSums:
-    """The sums behind one site's FVU. Each has two entries: all rows, and the typical ones."""
+    """The sums behind one site's FVU. `sums` has a line for all rows, and one for the typical ones.
 
-    def __init__(self, part: Part, indices: np.ndarray, batches: list[slice], bias: Tensor) -> None:
+    A line holds the squared error, the squared distance from an origin, and then the sum of the
+    rows' differences from that origin.
+    """
+
+    def __init__(
+        self,
+        part: Part,
+        indices: np.ndarray,
+        batches: list[slice],
+        bias: Tensor,
+        comm: Communicator,
+    ) -> None:
+        def norms_of(batch: slice) -> Tensor:
+            return _rows(part, indices[batch], bias).flatten(1).norm(dim=1)
+
         self._site = part.site
-        by_batch = (_rows(part, indices[batch], bias).flatten(1).norm(dim=1) for batch in batches)
-        norms = torch.cat(list(by_batch)).cpu().numpy()
+        norms = torch.cat(list(divided(comm, batches, norms_of))).cpu().numpy()
         self.finite = bool(np.isfinite(norms).all())
         # With a median of zero no row is under the limit, and none stands out from the rest either.
         self.limit = OUTLIER_FACTOR * float(np.median(norms)) or None
         self.outliers = norms >= (self.limit or np.inf)
         # Rows are measured from a typical one: a large mean would cancel the variance's digits.
-        middle = _rows(part, indices[np.argsort(norms)[[(len(norms) - 1) // 2]]], bias)
+        with comm.agree(patient=True):
+            median = np.argsort(norms, kind="stable")[[(len(norms) - 1) // 2]]
+            middle = _rows(part, indices[median], bias)
         self._origin = middle[0, 0]
         members = np.stack([np.ones_like(self.outliers), ~self.outliers])
         self._members = torch.from_numpy(members).to(bias.device)
         self._counts = self._members.sum(1) * middle.shape[1]
-        self.errors, self._squares = middle.new_zeros(2), middle.new_zeros(2)
-        self._totals = middle.new_zeros(2, self._origin.numel())
+        self.sums = middle.new_zeros(2, 2 + self._origin.numel())
 
-    def add(self, y: Tensor, predicted: Tensor, batch: slice) -> None:
-        """`predicted` is overwritten."""
+    @property
+    def errors(self) -> Tensor:
+        return self.sums[:, 0]
+
+    def of_batch(self, y: Tensor, predicted: Tensor, batch: slice) -> Tensor:
+        """What one batch adds to `sums`. `predicted` is overwritten."""
         member = self._members[:, batch].double()
-        self.errors += member @ predicted.sub_(y).square_().flatten(1).sum(1)
+        errors = member @ predicted.sub_(y).square_().flatten(1).sum(1)
         centred = (y - self._origin).flatten(2)
-        self._totals += member @ centred.sum(1)
-        self._squares += member @ centred.square_().sum((1, 2))
+        totals = member @ centred.sum(1)
+        return torch.column_stack([errors, member @ centred.square_().sum((1, 2)), totals])
 
     def mean(self) -> Tensor:
-        return (self._origin + (self._totals[0] / self._counts[0]).view_as(self._origin)).float()
+        return (self._origin + (self.sums[0, 2:] / self._counts[0]).view_as(self._origin)).float()
 
     def figures(self, firing: _Firing) -> Reconstruction:
-        variance, typical = (self._squares - self._totals.square().sum(1) / self._counts).tolist()
+        squares, totals = self.sums[:, 1], self.sums[:, 2:]
+        variance, typical = (squares - totals.square().sum(1) / self._counts).tolist()
         error, typical_error = self.errors.tolist()
         if not variance > 0:
             raise InputError(

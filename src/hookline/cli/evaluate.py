@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import hookline as hl
-from hookline._console import is_first_rank
 from hookline.cli._shared import (
     CoderPath,
     Device,
@@ -41,9 +40,10 @@ def evaluate(
     """Measure a coder on a store's held-out documents, or on the rows of a .npy file."""
     from hookline.parallel import choose_device
 
-    if not is_first_rank():
-        return
-    coder, data = hl.load_coder(sae), [store_or_array(path) for path in store]
+    comm = hl.get_global_communicator()
+    with comm.agree(patient=True):
+        coder, data = hl.load_coder(sae), [store_or_array(path) for path in store]
+        own_device = choose_device(device)
     if len(data) > 1 and not isinstance(coder, hl.Crosscoder):
         raise InputError("Only a crosscoder reads several stores. Give one.")
     result = hl.evaluate(
@@ -54,7 +54,8 @@ def evaluate(
         rows=rows,
         loss_tokens=loss_tokens,
         batch_size=batch_size,
-        device=choose_device(device),
+        device=own_device,
+        comm=comm,
     )
     if as_json:
         print_json(result.as_dict())

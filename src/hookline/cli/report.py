@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import hookline as hl
-from hookline._console import format_bytes, is_first_rank, printable
+from hookline._console import format_bytes, printable
 from hookline.cli._shared import (
     CoderPath,
     Device,
@@ -52,8 +52,6 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write an offline HTML page of a coder's figures and of what each latent fires on."""
-    if not is_first_rank():
-        return
     chosen = None if latents is None else _parse_latents(latents)
     written = hl.write_report(
         sae,
@@ -64,6 +62,7 @@ def report(
         latents=chosen,
         model=model,
         device=device,
+        comm=hl.get_global_communicator(),
     )
     if as_json:
         print_json({**written._asdict(), "highlights": [h._asdict() for h in written.highlights]})

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 import hookline as hl
-from hookline._console import is_first_rank
 from hookline.cli._shared import (
     CrossLayer,
     Device,
@@ -138,8 +137,7 @@ def train(
         else:
             held, options["skip"] = store_or_array(store[0]), skip or None
             coder = _train_transcoders(data, reads, writes, transcoders, cross_layer, options)
-        if is_first_rank():
-            print_other_kind(coder, held, out, as_json)
+        print_other_kind(coder, held, out, as_json)
         return
     if start_from is not None:
         if prefix or l1_coefficient is not None or components or max(map(len, axes)) > 1:
@@ -156,8 +154,7 @@ def train(
             saes = hl.train_saes(data, plans, **options)
         else:
             saes = {name: hl.train_sae(data, *plan, **options) for name, plan in plans.items()}
-    if is_first_rank():
-        print_trained(saes, store_or_array(store[0]), out, len(saes) > 1, as_json)
+    print_trained(saes, store_or_array(store[0]), out, len(saes) > 1, as_json)
 
 
 def _train_transcoders(

@@ -1,9 +1,10 @@
-"""What `hookline train` prints once training has ended."""
+"""What `hookline train` prints once training has ended. Every rank takes part in evaluating."""
 
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import hookline as hl
 from hookline._console import say
 from hookline.cli._shared import print_json, print_table, print_text
 from hookline.cli.evaluate import print_evaluation
@@ -38,7 +39,8 @@ def print_trained(
     if not isinstance(store, Path):
         say("Nothing of an array is held out, so these figures are for rows that were trained on.")
     try:
-        results = compare_saes(saes, store, out=out if several else None)
+        comm = hl.get_global_communicator()
+        results = compare_saes(saes, store, out=out if several else None, comm=comm)
     except InputError as error:
         results = {}
         warnings.warn(f"Trained, but not evaluated. {error}", HooklineWarning, stacklevel=1)
@@ -64,7 +66,7 @@ def print_other_kind(coder: "AnyCoder", data: Any, out: Path, as_json: bool) -> 
 
     result = None
     try:
-        result = evaluate(coder, data, loss_tokens=0)
+        result = evaluate(coder, data, loss_tokens=0, comm=hl.get_global_communicator())
     except InputError as error:
         warnings.warn(f"Trained, but not evaluated. {error}", HooklineWarning, stacklevel=1)
     if as_json:

@@ -13,6 +13,7 @@ from hookline.coders.applying import as_coder
 from hookline.coders.kinds import blocks_of
 from hookline.errors import InputError
 from hookline.pages.plots import line_plot
+from hookline.parallel import Communicator, given_or_alone
 from hookline.store import Store
 
 PLOT, TABLE = "frontier.svg", "frontier.json"
@@ -25,22 +26,28 @@ def compare_saes(
     store: Store | PathLike,
     *,
     out: PathLike | None = None,
+    comm: Communicator | None = None,
 ) -> dict[str, Evaluation]:
     """Each coder's held-out figures.
 
     `out` gets them as frontier.json and frontier.svg, which replace only an earlier comparison.
+    `comm` is as for `evaluate`, and only its first rank writes.
     """
-    if not isinstance(saes, Mapping):
-        raise InputError('Give each SAE a name, as in {"small": sae, "large": "its/folder"}.')
-    loaded = {name: as_coder(sae) for name, sae in saes.items()}
-    folder = None if out is None else as_path(out)
-    if folder is not None:
-        claim_folder(folder, "the comparison of SAEs", _may_stay)
-    results = {name: evaluate(sae, store, loss_tokens=0) for name, sae in loaded.items()}
-    if folder is not None:
-        table = [summary(name, loaded[name], result) for name, result in results.items()]
-        write_atomically(folder / TABLE, json.dumps(table, indent=1).encode())
-        write_atomically(folder / PLOT, _plot(loaded, results).encode())
+    comm = given_or_alone(comm)
+    with comm.agree(patient=True):
+        if not isinstance(saes, Mapping):
+            raise InputError('Give each SAE a name, as in {"small": sae, "large": "its/folder"}.')
+        loaded = {name: as_coder(sae) for name, sae in saes.items()}
+        folder = as_path(out) if out is not None and comm.get_rank() == 0 else None
+        if folder is not None:
+            claim_folder(folder, "the comparison of SAEs", _may_stay)
+    comm.check_same(list(loaded), "names of SAEs")
+    results = {name: evaluate(sae, store, loss_tokens=0, comm=comm) for name, sae in loaded.items()}
+    with comm.agree(patient=True):
+        if folder is not None:
+            table = [summary(name, loaded[name], result) for name, result in results.items()]
+            write_atomically(folder / TABLE, json.dumps(table, indent=1).encode())
+            write_atomically(folder / PLOT, _plot(loaded, results).encode())
     return results
 
 

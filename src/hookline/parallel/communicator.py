@@ -297,6 +297,14 @@ def check_communicator(comm: object) -> None:
         raise InputError(f"comm is {comm!r}. Give hookline.get_global_communicator().")
 
 
+def given_or_alone(comm: Communicator | None) -> Communicator:
+    """For calls that a program may also make on one rank of a job, or differently on each."""
+    if comm is None:
+        return Communicator.alone()
+    check_communicator(comm)
+    return comm
+
+
 def _unstaged(staged: Tensor, tensor: Tensor) -> Tensor:
     if staged.data_ptr() != tensor.data_ptr():
         tensor.detach().copy_(staged)

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from hookline.analysis.figures import Evaluation, outlier_warning
 from hookline.analysis.highlights import Highlight, highlights
 from hookline.analysis.numbering import Latent, Numbering, as_text
 from hookline.analysis.store_models import checked_model, given_models, model_of, tokenizer_of
+from hookline.analysis.together import check_same_pass
 from hookline.coders import AnyCoder, Crosscoder, Transcoder
 from hookline.coders.applying import as_coder
 from hookline.coders.fitting import stores_of, verify_parts
@@ -28,7 +29,7 @@ from hookline.defaults import LOSS_TOKENS, REPORT_LATENTS, REPORT_SET_LATENTS
 from hookline.errors import HooklineError, HooklineWarning, InputError
 from hookline.pages.page import note
 from hookline.pages.report import contents, overview, page, weights
-from hookline.parallel import choose_device, training_device
+from hookline.parallel import Communicator, choose_device, given_or_alone, training_device
 from hookline.store import Store, as_store
 from hookline.store.reader import has_text
 from hookline.training.metrics import METRICS
@@ -66,6 +67,7 @@ def write_report(
     model: "models.AnyModel | Sequence[models.AnyModel | None] | None" = None,
     device: str | torch.device | None = None,
     tokenizer: Any = None,
+    comm: Communicator | None = None,
 ) -> Report:
     """Write the page `out`, which may replace an earlier report but no other file.
 
@@ -80,49 +82,62 @@ def write_report(
         metrics: Training's `metrics.jsonl`, or its folder. By default the coder's folder.
         model: The store's model, if it is already loaded or has moved; a list for several stores.
         tokenizer: Its tokenizer, if that cannot be found by the model's name.
+        comm: Ranks that divide the passes over the rows. All make the same call and get the same
+            result, and only the first writes the page. By default this process does everything.
     """
-    path, device, coder = as_path(out), choose_device(device), as_coder(sae)
-    store = store if isinstance(store, list | tuple) else as_store(store)
+    comm = given_or_alone(comm)
     with _noting() as notes:
-        reads = stored_inputs(coder, store, site)[1]
-        stores = stores_of(reads)
-        sites = [[part.site for part in reads if part.store is one] for one in stores]
-        given = [
-            checked_model(one, tokenizer, *own)
-            for one, own in zip(given_models(model, stores), sites, strict=True)
-        ]
-        latents = _choose(latents, Numbering(coder))
-        _check_fits(coder, writes, comparison)
-        page.REPORT.claim(path)
+        with comm.agree(patient=True):
+            path, device, coder = as_path(out), choose_device(device), as_coder(sae)
+            store = store if isinstance(store, list | tuple) else as_store(store)
+            reads = stored_inputs(coder, store, site)[1]
+            stores = stores_of(reads)
+            sites = [[part.site for part in reads if part.store is one] for one in stores]
+            given = [
+                checked_model(one, tokenizer, *own)
+                for one, own in zip(given_models(model, stores), sites, strict=True)
+            ]
+            latents = _choose(latents, Numbering(coder))
+            _check_fits(coder, writes, comparison)
+            if comm.get_rank() == 0:
+                page.REPORT.claim(path)
+        is_given = [one is not None for one in (evaluation, comparison, *given)]
+        check_same_pass(comm, coder, reads, latents=latents, writes=writes, given=is_given)
         loaded, tokenizers = zip(
-            *(_load(*pair, tokenizer, device) for pair in zip(stores, given, strict=True)),
+            *(_load(*pair, tokenizer, device, comm) for pair in zip(stores, given, strict=True)),
             strict=True,
         )
         if evaluation is None:
-            evaluation = _evaluate(coder, store, site, writes, loaded, device)
+            evaluation = _evaluate(coder, store, site, writes, loaded, device, comm)
         else:  # Evaluating is what checks the stores' files otherwise.
-            verify_parts(reads)
+            with comm.agree(patient=True):
+                verify_parts(reads)
         if comparison is None and isinstance(coder, Crosscoder) and len(reads) == 2:
-            comparison = compare_models(coder, store, device=device)
-        examples = find_examples(coder, store, site, latents=latents, device=device)
-        first = highlights(examples, tokenizers[0])
-        by_store = dict(zip(map(id, stores), loaded, strict=True))
-        site_models = [by_store[id(part.store)] for part in reads]
-        data = {
-            **contents.describe(examples, tokenizers[0]),
-            **weights.describe(coder, examples, site_models, training_device(device)),
-            "sites": overview.site_names(coder, reads),
-            "compared": comparison and contents.compared(comparison, examples.latents),
-            "first": as_text(first[0].latent) if first else None,
-        }
-        files = _metrics_files(metrics, sae, len(examples.numbering.sizes))
-        summary = overview.describe(coder, reads, examples, evaluation, comparison, files)
-    # Figures that were passed in gave their warning when they were measured.
-    if evaluation and (warning := outlier_warning(evaluation)) and warning not in notes:
-        notes.insert(0, warning)
-    content = page.REPORT.render(summary, data, notes)
-    page.REPORT.write(path, content)
-    return Report(path, len(latents), len(content), notes, first)
+            comparison = compare_models(coder, store, device=device, comm=comm)
+        examples = find_examples(coder, store, site, latents=latents, device=device, comm=comm)
+
+        def write() -> tuple[int, list[str], list[Highlight]]:
+            first = highlights(examples, tokenizers[0])
+            by_store = dict(zip(map(id, stores), loaded, strict=True))
+            site_models = [by_store[id(part.store)] for part in reads]
+            data = {
+                **contents.describe(examples, tokenizers[0]),
+                **weights.describe(coder, examples, site_models, training_device(device)),
+                "sites": overview.site_names(coder, reads),
+                "compared": comparison and contents.compared(comparison, examples.latents),
+                "first": as_text(first[0].latent) if first else None,
+            }
+            files = _metrics_files(metrics, sae, len(examples.numbering.sizes))
+            summary = overview.describe(coder, reads, examples, evaluation, comparison, files)
+            shown = notes()
+            # Figures that were passed in gave their warning when they were measured.
+            if evaluation and (warning := outlier_warning(evaluation)) and warning not in shown:
+                shown.insert(0, warning)
+            content = page.REPORT.render(summary, data, shown)
+            page.REPORT.write(path, content)
+            return len(content), shown, first
+
+        return Report(path, len(latents), *comm.on_first_rank(write))
 
 
 def _check_fits(coder: AnyCoder, writes: str | None, comparison: Comparison | None) -> None:
@@ -150,13 +165,15 @@ def _metrics_files(given: PathLike | None, sae: object, layers: int) -> dict[str
 
 
 @contextmanager
-def _noting() -> Iterator[list[str]]:
-    """Collect the block's warnings for the page, and raise each of them once when it ends."""
-    notes: list[str] = []
+def _noting() -> Iterator[Callable[[], list[str]]]:
+    """Hold back the block's warnings, and raise each of them once when it ends.
+
+    It yields a function that lists Hookline's own warnings so far, for the page.
+    """
     with warnings.catch_warnings(record=True, action="always", category=HooklineWarning) as caught:
-        yield notes
+        ours = HooklineWarning
+        yield lambda: list(dict.fromkeys(str(w.message) for w in caught if w.category is ours))
     for warning in {str(one.message): one for one in caught}.values():
-        notes += [str(warning.message)] if warning.category is HooklineWarning else []
         warnings.warn(warning.message, stacklevel=4)
 
 
@@ -180,22 +197,30 @@ def _choose(latents: Iterable[Latent] | None, numbering: Numbering) -> list[Late
 
 
 def _load(
-    store: Store, given: "models.AnyModel | None", tokenizer: Any, device: torch.device
+    store: Store,
+    given: "models.AnyModel | None",
+    tokenizer: Any,
+    device: torch.device,
+    comm: Communicator,
 ) -> "tuple[models.LoadedModel | None, Any]":
     """A text store's model, if it is causal, and its tokenizer, as far as they can be loaded."""
-    origin = store.provenance
-    model = None if given is None else model_of(store, given, device, tokenizer)
+    with comm.agree(patient=True):
+        model = None if given is None else model_of(store, given, device, tokenizer)
     if not has_text(store):
         return model, None
     try:
-        if model is None and origin.causal:
-            model = model_of(store, None, device, tokenizer)
+        if model is None and store.provenance.causal:
+            with comm.agree(patient=True):
+                model = model_of(store, None, device, tokenizer)
     except HooklineError as error:
+        model = None  # The ranks measure the loss together, so all do without it if one must.
         note(f"The model's loss and the tokens that latents promote are missing. {error}")
     try:
-        if model is not None:
-            return model, model.need_tokenizer()
-        return None, tokenizer_of(store, tokenizer)
+        # Only the rank that writes the page shows text.
+        with comm.agree(patient=True):
+            if comm.get_rank() != 0:
+                return model, None
+            return model, model.need_tokenizer() if model else tokenizer_of(store, tokenizer)
     except HooklineError as error:
         note(f"Tokens are shown by their ids. {error}")
         return model, None
@@ -208,11 +233,19 @@ def _evaluate(
     writes: str | None,
     loaded: "Sequence[models.LoadedModel | None]",
     device: torch.device,
+    comm: Communicator,
 ) -> Evaluation | None:
     tokens = LOSS_TOKENS if any(loaded) else 0
     try:
         return evaluate(
-            coder, store, site, writes=writes, loss_tokens=tokens, model=loaded, device=device
+            coder,
+            store,
+            site,
+            writes=writes,
+            loss_tokens=tokens,
+            model=loaded,
+            device=device,
+            comm=comm,
         )
     except InputError as error:
         note(f"The evaluation figures are missing. {error}")

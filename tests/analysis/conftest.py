@@ -1,0 +1,1 @@
+from tests.parallel.fixtures import comm, folder  # noqa: F401
