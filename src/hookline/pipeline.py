@@ -30,7 +30,7 @@ from hookline.hooks import expand_sites
 from hookline.kernels import kernels_for
 from hookline.pages.report import write_report
 from hookline.pages.report.page import inline
-from hookline.parallel import get_global_communicator, training_device
+from hookline.parallel import Communicator, get_global_communicator, training_device
 from hookline.store.codecs import DTypeLike
 from hookline.store.manifest import store_files
 from hookline.store.trees import digest
@@ -191,9 +191,7 @@ def run(
         kernels=kernels,
         overwrite=overwrite,
     )
-    findings = comm.on_first_rank(
-        lambda: _analyse(root / _FINDINGS, loaded, coder, folder, store, page)
-    )
+    findings = _analyse(root / _FINDINGS, loaded, coder, folder, store, page, comm)
     highlights = with_labels(findings.highlights, coder.labels)
     return RunResult(store, folder, page, findings.evaluation, highlights)
 
@@ -244,27 +242,39 @@ def _analyse(
     folder: Path,
     store: Path,
     page: Path,
+    comm: Communicator,
 ) -> _Findings:
+    """Evaluate and report on all ranks, unless `record` shows that this has been done."""
     # The page shows the labels too.
     labels = {"labels": repr(coder.labels)} if coder.labels else {}
     weights = digest(coder.state_dict() | labels)
-    # The record only saves time: where it is missing or damaged, the work is done again.
-    with suppress(DamagedFileError, OSError):
-        findings = read_sealed(record, _Findings, version=1, remedy="")
-        if (findings.weights, findings.page_checksum) == (weights, file_checksum(page)):
-            say(f"{page} is already written.")
-            if warning := outlier_warning(findings.evaluation):
-                warnings.warn(warning, HooklineWarning, stacklevel=1)
-            return findings
-    evaluation = evaluate(coder, store, model=model)
+
+    def recall() -> _Findings | None:
+        # The record only saves time: where it is missing or damaged, the work is done again.
+        with suppress(DamagedFileError, OSError):
+            findings = read_sealed(record, _Findings, version=1, remedy="")
+            if (findings.weights, findings.page_checksum) == (weights, file_checksum(page)):
+                return findings
+        return None
+
+    if findings := comm.on_first_rank(recall):
+        say(f"{page} is already written.")
+        if warning := outlier_warning(findings.evaluation):
+            warnings.warn(warning, HooklineWarning, stacklevel=1)
+        return findings
+    evaluation = evaluate(coder, store, model=model, comm=comm)
     report = write_report(
-        folder, store, page, evaluation=evaluation, model=model, device=model.device
+        folder, store, page, evaluation=evaluation, model=model, device=model.device, comm=comm
     )
-    findings = _Findings(
-        weights=weights,
-        page_checksum=file_checksum(page),
-        evaluation=evaluation,
-        highlights=list(report.highlights),
-    )
-    write_sealed(record, findings)
-    return findings
+
+    def remember() -> _Findings:
+        findings = _Findings(
+            weights=weights,
+            page_checksum=file_checksum(page),
+            evaluation=evaluation,
+            highlights=list(report.highlights),
+        )
+        write_sealed(record, findings)
+        return findings
+
+    return comm.on_first_rank(remember)
