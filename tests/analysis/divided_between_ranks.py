@@ -138,8 +138,7 @@ def test_one_ranks_trouble_reaches_all(comm, text, tmp_path):
 
     sae, page = coder_of("sae", model.mlp_sites()), tmp_path / "page.html"
     with pytest.warns(HooklineWarning, match="loss was not measured"):
-        moved = tmp_path if last else model
-        assert hl.evaluate(sae, store, model=moved, comm=comm).kl is None
+        assert hl.evaluate(sae, store, model=tmp_path if last else model, comm=comm).kl is None
     if comm.get_rank() == 0:
         page.write_text("mine")
     with pytest.raises(InputError, match="is not a Hookline report"):
