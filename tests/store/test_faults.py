@@ -89,8 +89,8 @@ def test_an_altered_manifest_cannot_give_other_rows(store):
 
 
 def test_a_future_version_asks_for_an_upgrade(store):
-    reseal(store.path / "manifest.json", lambda fields: fields.update(version=2, novelty=1))
-    with pytest.raises(InputError, match=r"version 2.*Upgrade"):
+    reseal(store.path / "manifest.json", lambda fields: fields.update(version=3, novelty=1))
+    with pytest.raises(InputError, match=r"version 3.*Upgrade"):
         hl.open_store(store.path)
 
 

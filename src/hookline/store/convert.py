@@ -8,7 +8,7 @@ from hookline.errors import InputError
 from hookline.store import draft, sequences
 from hookline.store.codecs import CALIBRATION_ROWS, DTypeLike, plan_columns, storage_dtype
 from hookline.store.integrity import read_checked
-from hookline.store.manifest import MANIFEST, Manifest, read_manifest, sequences_path
+from hookline.store.manifest import MANIFEST, VERSION, Manifest, read_manifest, sequences_path
 from hookline.store.reader import Store, as_store
 from hookline.store.shard import Piece, ShardWriter
 
@@ -24,7 +24,11 @@ def convert_store(
     store, root, encoding = as_store(source), as_path(out), storage_dtype(dtype)
     manifest = _plan(store, encoding)
     # An interrupted run of this same conversion may be written over unasked.
-    if not overwrite and (root / MANIFEST).exists() and read_manifest(root) != manifest:
+    if (
+        not overwrite
+        and (root / MANIFEST).exists()
+        and read_manifest(root).changed(version=VERSION) != manifest
+    ):
         raise InputError(
             f"{root} already holds a store. Choose a new folder, or replace it with "
             "overwrite=True (--overwrite)."

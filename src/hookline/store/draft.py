@@ -23,7 +23,9 @@ from hookline._replacing import check_replaceable, remove_empty_folders
 from hookline.errors import DamagedFileError, HooklineWarning, InputError, WriteError
 from hookline.store.integrity import content_problem
 from hookline.store.manifest import (
+    CHECKSUMS,
     COLUMNS,
+    DOCUMENTS,
     ITEMS,
     MANIFEST,
     RECORDS,
@@ -41,7 +43,7 @@ from hookline.store.manifest import (
 )
 from hookline.store.reader import Store
 from hookline.store.shard_folder import ShardFolder
-from hookline.store.splits import count_documents
+from hookline.store.splits import index_documents
 from hookline.store.watch import condemned
 
 _NOTICEABLE_FVU = 1e-3
@@ -103,10 +105,12 @@ def begin(root: Path, manifest: Manifest, keep: Sequence[Record] = ()) -> None:
         if root / ITEMS in store_files(root):
             (root / ITEMS).unlink(missing_ok=True)
         write_manifest(root, manifest.with_records([]))
+        (root / DOCUMENTS).unlink(missing_ok=True)
         for path in set(numbered_files(root)) - kept:
             path.unlink()
         remove_empty_folders(root / COLUMNS)
-        for folder in (RECORDS, SEQUENCES, *(f"{COLUMNS}/{c.folder}" for c in manifest.columns)):
+        columns = [f"{COLUMNS}/{column.folder}" for column in manifest.columns]
+        for folder in (RECORDS, SEQUENCES, CHECKSUMS, *columns):
             (root / folder).mkdir(parents=True, exist_ok=True)
         sync(root / COLUMNS)
         sync(root)
@@ -129,11 +133,15 @@ def finish(
         content = json.dumps(list(items)).encode()
         write_atomically(root / ITEMS, content)
         items_checksum = xxhash.xxh3_64_hexdigest(content)
+    documents, runs = index_documents(Store(ShardFolder(root, manifest)))
+    if runs:
+        write_atomically(root / DOCUMENTS, runs)
     manifest = manifest.changed(
         complete=True,
         labels=labels,
         items_checksum=items_checksum,
-        documents=count_documents(Store(ShardFolder(root, manifest))),
+        documents=documents,
+        documents_checksum=xxhash.xxh3_64_hexdigest(runs) if runs else None,
     )
     write_manifest(root, manifest)
     (root / LOCK_NAME).unlink(missing_ok=True)

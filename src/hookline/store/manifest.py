@@ -10,14 +10,16 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from hookline._files import TEMPORARY_SUFFIX
 from hookline._sealed import read_sealed, write_sealed
 from hookline.errors import HooklineError, InputError
+from hookline.store.blocks import CHECKSUM, block_count
 from hookline.store.statistics import Statistics
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 ITEMS = "items.json"
+DOCUMENTS = "documents.bin"
 # A rank that fails leaves this file, so that the others stop without having to be asked.
 STOP = ".hookline-stop"
-COLUMNS, RECORDS, SEQUENCES = "columns", "records", "sequences"
+CHECKSUMS, COLUMNS, RECORDS, SEQUENCES = "checksums", "columns", "records", "sequences"
 REPAIR = (
     "Restore the store from a copy, or run the command that collected it again: that rebuilds "
     "just the damaged shards. One from `convert` or a StoreWriter must be written to a new folder."
@@ -107,12 +109,14 @@ class Shard(_Frozen):
     # The sum of the batches' hashes, which is the same wherever the shards were cut.
     digest: NonNegativeInt
     sequences: SequenceFile | None = None
+    # The checksum of the file of block checksums. Version 1 wrote none, nor does an empty shard.
+    blocks_checksum: str | None = None
 
 
 class Record(_Frozen):
     """Written last when a shard is committed: a shard without one does not exist."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     shard: Shard
     statistics: dict[str, Statistics]
     left_out: dict[str, int]
@@ -120,7 +124,7 @@ class Record(_Frozen):
 
 class Manifest(_Frozen):
     format: Literal["hookline-store"] = "hookline-store"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     complete: bool = False
     provenance: Provenance = Provenance()
     columns: list[ColumnSpec] = Field(min_length=1)
@@ -130,6 +134,7 @@ class Manifest(_Frozen):
     items_checksum: str | None = None
     rows: NonNegativeInt = 0
     documents: NonNegativeInt | None = None
+    documents_checksum: str | None = None
     left_out: dict[str, int] = {}
     statistics: dict[str, Statistics] = {}
     shards: list[Shard] = []
@@ -181,7 +186,13 @@ class Manifest(_Frozen):
         shards = [record.shard for record in records]
         rows = sum(shard.rows for shard in shards)
         return self.changed(
-            complete=False, shards=shards, rows=rows, statistics=statistics, left_out=left_out
+            version=VERSION,
+            complete=False,
+            shards=shards,
+            rows=rows,
+            statistics=statistics,
+            left_out=left_out,
+            documents_checksum=None,
         )
 
     def changed(self, **fields: Any) -> "Manifest":
@@ -202,6 +213,10 @@ def sequences_path(root: Path, start: int) -> Path:
     return root / SEQUENCES / f"{start:010d}.bin"
 
 
+def checksums_path(root: Path, start: int) -> Path:
+    return root / CHECKSUMS / f"{start:010d}.bin"
+
+
 def record_path(root: Path, start: int) -> Path:
     return root / RECORDS / f"{start:010d}.json"
 
@@ -213,6 +228,9 @@ def shard_files(root: Path, columns: list[ColumnSpec], shard: Shard) -> Iterator
     if shard.sequences:
         path = sequences_path(root, shard.start)
         yield ShardFile(path, shard.sequences.size, shard.sequences.checksum)
+    if shard.blocks_checksum:
+        size = CHECKSUM.itemsize * sum(block_count(shard.rows, c.row_bytes) for c in columns)
+        yield ShardFile(checksums_path(root, shard.start), size, shard.blocks_checksum)
 
 
 def has_shard_folders(root: Path) -> bool:
@@ -237,7 +255,7 @@ def store_files(root: Path) -> list[Path]:
     if not (root / MANIFEST).exists():
         return []
     items = [root / ITEMS] if read_manifest(root).items_checksum else []
-    return [*numbered_files(root), *items, *root.glob(STOP), root / MANIFEST]
+    return [*numbered_files(root), *items, *root.glob(DOCUMENTS), *root.glob(STOP), root / MANIFEST]
 
 
 def numbered_files(root: Path) -> list[Path]:
@@ -246,6 +264,7 @@ def numbered_files(root: Path) -> list[Path]:
     patterns = (
         f"{RECORDS}/{number}.json",
         f"{SEQUENCES}/{number}.bin",
+        f"{CHECKSUMS}/{number}.bin",
         f"{COLUMNS}/*/{number}.bin",
     )
     return [

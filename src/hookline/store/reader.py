@@ -22,6 +22,7 @@ from hookline.store.chunks import ChunkFolder, is_chunk_folder
 from hookline.store.column import Column, RawRows
 from hookline.store.integrity import read_checked
 from hookline.store.manifest import (
+    DOCUMENTS,
     ITEMS,
     MANIFEST,
     ColumnSpec,
@@ -138,13 +139,19 @@ class Store:
     @cached_property
     def documents(self) -> int | None:
         """How many documents have rows here, or None if the store has no `document` column."""
-        return self._manifest.documents if self.complete else splits.count_documents(self)
+        return self._manifest.documents if self.complete else splits.index_documents(self)[0]
 
     @cached_property
     def items(self) -> list[str] | None:
         """The image file of each document, in a store of images."""
         checksum = self._manifest.items_checksum
         return json.loads(self._read(self.path / ITEMS, checksum)) if checksum else None
+
+    def _saved_document_runs(self) -> np.ndarray | None:
+        """(2, runs): the row at which each run of one document starts, and that document."""
+        if not (checksum := self._manifest.documents_checksum):
+            return None
+        return np.frombuffer(self._read(self.path / DOCUMENTS, checksum), "<i8").reshape(2, -1)
 
     def _read(self, path: Path, checksum: str) -> bytes:
         with self._folder.watch:

@@ -18,12 +18,14 @@ from hookline._files import publish, temporary_name, write_atomically, writing
 from hookline._sealed import write_sealed
 from hookline.errors import InputError
 from hookline.store import sequences
+from hookline.store.blocks import FileHash, block_rows
 from hookline.store.codecs import Codec, Encoded
 from hookline.store.manifest import (
     ColumnSpec,
     Record,
     SequenceFile,
     Shard,
+    checksums_path,
     column_path,
     record_path,
     sequences_path,
@@ -59,7 +61,7 @@ class _OpenShard:
         self.start = self.stop = start
         self.rows = self.digest = 0
         self.paths = [column_path(root, column, start) for column in columns]
-        self.hashes = [xxhash.xxh3_64() for _ in columns]
+        self.hashes = [FileHash(block_rows(c.row_bytes) * c.row_bytes) for c in columns]
         self.statistics: dict[str, Statistics] = {}
         self.left_out: Counter[str] = Counter()
         self.sequences: dict[int, torch.Tensor] = {}
@@ -93,9 +95,15 @@ class _OpenShard:
             checksums=[digest.hexdigest() for digest in self.hashes],
             digest=self.digest,
             sequences=self._write_sequences() if self.sequences else None,
+            blocks_checksum=self._write_checksums() if self.rows else None,
         )
         record = Record(shard=shard, statistics=self.statistics, left_out=self.left_out)
         write_sealed(record_path(self.root, self.start), record)
+
+    def _write_checksums(self) -> str:
+        content = b"".join(digest.block_checksums().tobytes() for digest in self.hashes)
+        write_atomically(checksums_path(self.root, self.start), content)
+        return xxhash.xxh3_64_hexdigest(content)
 
     def _write_sequences(self) -> SequenceFile:
         content = sequences.pack(self.sequences)

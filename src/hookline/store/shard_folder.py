@@ -10,6 +10,7 @@ from hookline._console import progress
 from hookline.errors import DamagedFileError, HooklineError
 from hookline.store.integrity import content_problem, raise_problems, read_checked, size_problem
 from hookline.store.manifest import (
+    DOCUMENTS,
     ITEMS,
     MANIFEST,
     ColumnSpec,
@@ -58,11 +59,13 @@ class ShardFolder:
             for file in files:
                 problems.append(content_problem(file))
                 advance(1)
-        if checksum := self.manifest.items_checksum:
+        extras = {ITEMS: self.manifest.items_checksum, DOCUMENTS: self.manifest.documents_checksum}
+        for name, checksum in extras.items():
             try:
-                read_checked(self.root / ITEMS, checksum)
+                if checksum:
+                    read_checked(self.root / name, checksum)
             except DamagedFileError:
-                problems.append(f"{self.root / ITEMS} is missing or does not match its checksum")
+                problems.append(f"{self.root / name} is missing or does not match its checksum")
         raise_problems(problems)
 
     def _files(self) -> list[ShardFile]:

@@ -28,9 +28,17 @@ class NamedColumns(Protocol):
 
     def __getitem__(self, name: str) -> Column: ...
 
+    def _saved_document_runs(self) -> np.ndarray | None: ...
 
-def count_documents(store: NamedColumns) -> int | None:
-    return len(np.unique(_runs(store["document"])[1])) if _groups(store, "document") else None
+
+def index_documents(store: NamedColumns) -> tuple[int | None, bytes | None]:
+    """The number of documents, and their runs of rows as a file if that is the shorter to read."""
+    if not _groups(store, "document"):
+        return None, None
+    runs = np.stack(_runs(store["document"])).astype("<i8")
+    return len(np.unique(runs[1])), runs.tobytes() if runs.nbytes < store[
+        "document"
+    ].nbytes else None
 
 
 def partition(store: NamedColumns, fractions: Sequence[float], seed: int) -> list[Rows]:
@@ -71,7 +79,8 @@ def _units(store: NamedColumns, needed: int) -> tuple[np.ndarray, np.ndarray]:
     """Runs of rows that belong together: where each starts, and the id of what it belongs to."""
     for name in ("document", "sequence"):
         if _groups(store, name):
-            starts, ids = _runs(store[name])
+            saved = store._saved_document_runs() if name == "document" else None
+            starts, ids = _runs(store[name]) if saved is None else saved
             if (found := len(np.unique(ids))) >= needed:
                 return starts, ids
             say(f"The store has only {found} {name}(s), so the split cuts through them.")
