@@ -9,6 +9,10 @@ import torch
 from hypothesis import settings
 
 from hookline._tensors import pickles_are_safe
+from tests import buckets
+
+# No test, and no process that one starts, may find real credentials or a real server.
+buckets.isolate()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -35,6 +39,28 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with buckets.server() as port, buckets.Proxy(port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def proxy(s3_server, monkeypatch):
+    """What stands between Hookline and the S3 server. It adds no fault until it is told to."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server.url)
+    monkeypatch.setenv("HOOKLINE_RETRY_SECONDS", "10")
+    s3_server.reset()
+    yield s3_server
+    s3_server.reset()
+
+
+@pytest.fixture
+def bucket(proxy):
+    """The URL of a new, empty bucket behind the proxy."""
+    return proxy.new_bucket()
 
 
 class Outcome(NamedTuple):

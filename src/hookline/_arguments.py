@@ -1,6 +1,8 @@
 """Checks of callers' arguments, so that one mistake gets one message wherever it is made."""
 
+import math
 import operator
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,6 +30,17 @@ def whole_number(name: str, value: Any, least: int | None = 1) -> int:
 
 def optional_whole_number(name: str, value: Any) -> int | None:
     return None if value is None else whole_number(name, value)
+
+
+def seconds_from_environment(name: str, default: float) -> float:
+    text = os.environ.get(name) or str(default)
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise InputError(f"{name} is {text!r:.60}. Give a number of seconds above 0, or unset it.")
+    return seconds
 
 
 def check_choice(name: str, value: Any, choices: Iterable[str]) -> None:

@@ -1,11 +1,22 @@
 """Writes that survive a crash, in folders that hold nothing of anyone else's."""
 
+import atexit
 import errno
 import os
+import re
+import shutil
+import socket
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import cast
 
+import psutil
+import xxhash
+
+from hookline._buckets import BucketPath, side_by_side
 from hookline.errors import HooklineError, InputError, StateError, WriteError
 
 PathLike = str | os.PathLike[str]
@@ -15,9 +26,19 @@ LOCK_NAME = ".hookline-lock"
 
 
 def as_path(path: PathLike) -> Path:
-    """A path that a user gave, with `~` expanded."""
+    """A path that a user gave, with `~` expanded. For `s3://` a `BucketPath` stands in for it."""
+    if isinstance(path, BucketPath):
+        return cast(Path, path)
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"A {type(path).__name__} is not a file name. Give a string or a path.")
+    # One slash is enough, since that is what `Path` leaves of a URL's two.
+    if url := re.match(r"([A-Za-z][A-Za-z0-9+]+):/+(.*)", os.fspath(path), re.DOTALL):
+        if url[1].lower() != "s3":
+            raise InputError(
+                f"Hookline cannot open {url[1]}:// paths. Give a path on a disk, or s3://bucket/"
+                "folder. AWS_ENDPOINT_URL selects any other service that speaks S3."
+            )
+        return cast(Path, BucketPath.parse(url[2]))
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
 
 
@@ -43,12 +64,35 @@ def writing(path: Path) -> Iterator[None]:
         raise failure from error
 
 
+@cache
+def _scratch(process: int) -> Path:
+    """This process's folder for files on their way to or from a bucket."""
+    prefix = f"hookline-{socket.gethostname()}-"
+    for earlier in Path(tempfile.gettempdir()).glob(f"{prefix}*{TEMPORARY_SUFFIX}"):
+        owner = earlier.name.removeprefix(prefix).partition("-")[0]
+        if owner.isdecimal() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(earlier, ignore_errors=True)
+    folder = tempfile.mkdtemp(TEMPORARY_SUFFIX, f"{prefix}{process}-")
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == process:  # A forked child inherits this function, but not the folder.
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return Path(folder)
+
+
 def temporary_name(path: Path) -> Path:
+    """Where `path` is written until it is whole. For an object that is on the local disk."""
+    if isinstance(path, BucketPath):
+        return _scratch(os.getpid()) / xxhash.xxh3_128_hexdigest(str(path).encode())
     return path.with_name(path.name + TEMPORARY_SUFFIX)
 
 
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
+    if isinstance(path, BucketPath):
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -56,11 +100,20 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def publish(path: Path) -> None:
-    """Give the finished temporary file of `path` its real name, durably."""
-    sync(temporary_name(path))
-    temporary_name(path).replace(path)
-    sync(path.parent)
+def publish(*paths: Path) -> None:
+    """Give the finished temporary file of each path its real name, durably."""
+    side_by_side(_upload, [path for path in paths if isinstance(path, BucketPath)], at_once=4)
+    for path in paths:
+        if not isinstance(path, BucketPath):
+            with writing(path):
+                sync(temporary_name(path))
+                temporary_name(path).replace(path)
+                sync(path.parent)
+
+
+def _upload(path: Path) -> None:
+    cast(BucketPath, path).upload(temporary_name(path))
+    temporary_name(path).unlink()
 
 
 @contextmanager
@@ -76,6 +129,9 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    if isinstance(path, BucketPath):
+        path.write_bytes(content)
+        return
     with atomic_path(path) as temporary:
         temporary.write_bytes(content)
 

@@ -8,14 +8,17 @@ from typing import Any, TypeVar
 import pydantic
 import xxhash
 
+from hookline._buckets import BucketPath
 from hookline._files import write_atomically
 from hookline.errors import DamagedFileError, InputError
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 
-def file_checksum(path: Path) -> str:
-    """The file's XXH3 64-bit hash, in hexadecimal."""
+def file_checksum(path: Path, expected: str | None = None) -> str:
+    """The file's XXH3 64-bit hash, in hexadecimal. The `expected` one may save a download."""
+    if isinstance(path, BucketPath):
+        return path.checksum(expected)
     digest = xxhash.xxh3_64()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

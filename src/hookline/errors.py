@@ -27,6 +27,10 @@ class WriteError(HooklineError, OSError):
     """The system refused a write."""
 
 
+class BucketError(HooklineError):
+    """A bucket could not be reached, or refused a request. That says nothing of its files."""
+
+
 class MissingExtraError(HooklineError, ImportError):
     """An optional dependency is not installed."""
 
