@@ -14,12 +14,17 @@ steps 21 to 40 of `train_sae`, loader included. Its set-up, the earlier steps an
 left out, no checkpoint is written, and no latent is restarted. The bytes are those
 that rank 0 passed to the kernel's write calls over the same steps, beside the formula in
 [Many processes](distributed.md).
+
+The SAE from those steps is then applied to the collected tokens. Evaluating is all of `evaluate`
+on 20,000 rows, without the loss. The loss is all of `evaluate` on 4,096 tokens and 256 rows, with
+the model loaded beforehand. The report's pass finds every latent's examples in all the rows.
 """
 
 import json
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -27,12 +32,14 @@ import psutil
 import torch
 
 import hookline as hl
-from benchmarks.harness import MODEL, SITE, Figure, activations
-from hookline.models import load_model
+from benchmarks.harness import MODEL, SITE, Figure, activations, median_seconds
+from hookline.analysis.examples import find_examples
+from hookline.models import LoadedModel, load_model
 from tests.processes import torchrun
 
 TOKENS, BATCH, WARM_UP_STEPS, STEPS = 24_000, 4096, 20, 20
 WIDTH, K, PRODUCTS = 768, 32, 80
+EVALUATED_ROWS, LOSS_TOKENS = 20_000, 4096
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
 
 
@@ -48,8 +55,7 @@ def measure_multiplying() -> dict[str, float]:
     return {"Multiplying": time.perf_counter() - started}
 
 
-def measure_collecting(folder: Path) -> dict[str, float]:
-    model = load_model(MODEL, device="cpu")
+def measure_collecting(model: LoadedModel, folder: Path) -> dict[str, float]:
     seconds = {}
     for name, tokens in {"warm-up": 100, "short": 100, "long": 100 + TOKENS}.items():
         started = time.perf_counter()
@@ -58,11 +64,11 @@ def measure_collecting(folder: Path) -> dict[str, float]:
     return {"Collecting": seconds["long"] - seconds["short"]}
 
 
-def measure_training(store: Path) -> dict[str, float]:
+def measure_training(store: Path) -> tuple[hl.SparseAutoencoder, dict[str, float]]:
     """Only rank 0 logs, so the others measure nothing."""
     marks: list[tuple[float, int]] = []
     process = psutil.Process()
-    hl.train_sae(
+    sae = hl.train_sae(
         store,
         SITE,
         hl.SparseAutoencoderConfig(WIDTH, 12_288, architecture="topk", k=K),
@@ -73,9 +79,23 @@ def measure_training(store: Path) -> dict[str, float]:
         log_to=lambda _: marks.append((time.perf_counter(), process.io_counters().write_chars)),
     )
     if not marks:
-        return {}
+        return sae, {}
     (started, before), (ended, after) = marks[-1 - STEPS], marks[-1]
-    return {"Training": ended - started, "bytes": (after - before) / STEPS}
+    return sae, {"Training": ended - started, "bytes": (after - before) / STEPS}
+
+
+def measure_analysing(
+    sae: hl.SparseAutoencoder, model: LoadedModel, store: Path
+) -> dict[str, float]:
+    comm = hl.get_global_communicator()
+    evaluate = partial(hl.evaluate, sae, store, model=model, comm=comm)
+    stages = {
+        "Evaluating": partial(evaluate, rows=EVALUATED_ROWS, loss_tokens=0),
+        "The loss": partial(evaluate, rows=256, loss_tokens=LOSS_TOKENS),
+        "The report's pass": partial(find_examples, sae, store, device="cpu", comm=comm),
+    }
+    comm.barrier()
+    return median_seconds(stages, rounds=1, warm_up=0)
 
 
 def measure_job(ranks: int) -> dict[str, float]:
@@ -97,6 +117,9 @@ def run() -> list[Figure]:
     for stage, amount, unit, target in [
         ("Collecting", TOKENS, "tokens/s", 1.7),
         ("Training", STEPS * BATCH, "rows/s", 1.5),
+        ("Evaluating", EVALUATED_ROWS, "rows/s", None),
+        ("The loss", LOSS_TOKENS, "tokens/s", None),
+        ("The report's pass", 100 + TOKENS, "rows/s", None),
     ]:
         one, two = amount / alone[stage], amount / paired[stage]
         figures += [
@@ -114,6 +137,9 @@ def run() -> list[Figure]:
 
 if __name__ == "__main__":
     scratch, source = map(Path, sys.argv[1:])
-    measured = measure_collecting(scratch) | measure_multiplying() | measure_training(source)
+    loaded = load_model(MODEL, device="cpu")
+    measured = measure_collecting(loaded, scratch) | measure_multiplying()
+    trained, steps = measure_training(source)
+    measured |= steps | measure_analysing(trained, loaded, scratch / "long")
     if hl.get_global_communicator().get_rank() == 0:
         print(json.dumps(measured))
