@@ -4,7 +4,9 @@ Two one-thread ranks each gather 4,096 random rows at a time from 262,144 rows o
 The shared-memory gather stands beside `index_select` on a private tensor of the same size. The
 distributed gather, which also routes the indices, selects the rows and restores their order, stands
 beside one gloo all-to-all of 4,096 such rows per rank between buffers made beforehand, over the
-loopback interface. Rates are per rank.
+loopback interface. Rates are per rank. A gather must both select its rows and send them, and on two
+cores these jobs can hardly overlap. So the table also has the rate of the bare selection and the
+bare all-to-all in turn.
 """
 
 import json
@@ -59,13 +61,15 @@ def run() -> list[Figure]:
     if job.returncode:
         raise RuntimeError(job.stderr)
     rate = json.loads(job.stdout)
+    in_turn = 1 / (1 / rate["private"] + 1 / rate["all_to_all"])
     return [
         Figure("`index_select` on a private tensor", rate["private"], "rows/s"),
         Figure("Shared-memory gather", rate["shared"], "rows/s"),
         Figure("Shared ÷ private", rate["shared"] / rate["private"], at_least=0.8),
         Figure("Bare all-to-all", rate["all_to_all"], "rows/s"),
         Figure("Distributed gather", rate["distributed"], "rows/s"),
-        Figure("Distributed ÷ all-to-all", rate["distributed"] / rate["all_to_all"], at_least=0.5),
+        Figure("Distributed ÷ all-to-all", rate["distributed"] / rate["all_to_all"], at_least=0.6),
+        Figure("Bare selection and all-to-all in turn ÷ all-to-all", in_turn / rate["all_to_all"]),
     ]
 
 

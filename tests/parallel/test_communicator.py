@@ -91,3 +91,16 @@ def test_groups_are_consecutive_or_strided(comm):
     for arguments in [(size + 1, 1), (0, 1), (1, 0), (size, 2)]:
         with pytest.raises(InputError, match="do not split"):
             create_group_communicator(*arguments)
+
+
+def test_work_during_an_all_to_all_may_fail_without_losing_the_ranks(comm):
+    rank, each = comm.get_rank(), [1] * comm.get_size()
+    mine, calls = torch.full((len(each), 3), rank), []
+
+    def fail():
+        raise RuntimeError("not the network's")
+
+    with pytest.raises(RuntimeError, match=r"^not the network's"):
+        comm.all_to_all(mine, each, each, meanwhile=fail)
+    arrived = comm.all_to_all(mine, each, each, meanwhile=lambda: calls.append(rank))
+    assert (arrived[:, 0].tolist(), calls) == (list(range(len(each))), [rank])

@@ -57,15 +57,21 @@ class Exchange:
 
     def gather(self, mine: Tensor, indices: Tensor) -> Tensor:
         route = self._route(_GATHER, indices)
-        counts = [len(route.named_rows), len(route.away), len(route.home)]
-        buffer = self._buffer(mine, sum(counts))
-        answers, from_away, from_home = buffer.split(counts)
+        counts = [len(route.named_rows), len(route.away)]
+        answers, from_away = self._buffer(mine, sum(counts)).split(counts)
         torch.index_select(mine, 0, route.named_rows.to(mine.device), out=answers)
-        torch.index_select(mine, 0, route.home_rows.to(mine.device), out=from_home)
-        self._comm.all_to_all(answers, route.received, route.sent, out=from_away)
-        places = np.full(len(indices), -1)
-        places[np.concatenate([route.away, route.home])] = np.arange(counts[0], sum(counts))
-        return rows.select(buffer, torch.from_numpy(places))
+        found = empty((len(indices), *mine.shape[1:]), mine.dtype, mine.device)
+
+        def select_own() -> None:
+            # No operation both picks rows and places them. So the other ranks' places get row 0
+            # for now, which stays in the cache, and this rank's rows are copied only once.
+            local = np.full(len(indices), -1)
+            local[route.away], local[route.home] = 0, route.home_rows.numpy()
+            rows.select(mine, torch.from_numpy(local), out=found)
+
+        self._comm.all_to_all(answers, route.received, route.sent, from_away, meanwhile=select_own)
+        rows.place(found, route.away, from_away)
+        return found
 
     def scatter(self, mine: Tensor, indices: Tensor, values: Tensor) -> None:
         route = self._route(_SCATTER, indices)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hookline._tensors import first_lost
+from hookline._tensors import as_bytes, first_lost
 from hookline.errors import InputError
 from hookline.memory.allocation import empty
 from hookline.memory.layout import Layout
@@ -50,15 +50,25 @@ def converted(values: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
-def select(held: Tensor, indices: Tensor) -> Tensor:
+def select(held: Tensor, indices: Tensor, out: Tensor | None = None) -> Tensor:
     """The rows of `held` at `indices`, with zeros for the negative ones."""
     indices = indices.to(held.device)
-    found = empty((len(indices), *held.shape[1:]), held.dtype, held.device)
-    if not len(indices) or int(indices.min()) >= 0:
+    found = empty((len(indices), *held.shape[1:]), held.dtype, held.device) if out is None else out
+    if not len(indices) or (len(held) and int(indices.min()) >= 0):
         return torch.index_select(held, 0, indices, out=found)
     if len(held):
         torch.index_select(held, 0, indices.clamp_min(0), out=found)
     return found.index_fill_(0, (indices < 0).nonzero().squeeze(1), 0)
+
+
+def place(found: Tensor, places: np.ndarray, values: Tensor) -> None:
+    """`found[places] = values`, for contiguous tensors and distinct places."""
+    if not found.is_cpu:
+        found.index_copy_(0, torch.from_numpy(places).to(found.device), values)
+    elif len(places):
+        # PyTorch would copy value by value, five times slower than NumPy copies whole rows.
+        row = np.dtype((np.void, values[0].nbytes))
+        as_bytes(found).numpy().view(row)[places] = as_bytes(values).numpy().view(row)
 
 
 def assign(held: Tensor, indices: Tensor, values: Tensor) -> None:

@@ -130,22 +130,36 @@ class Communicator:
         sent: Sequence[int],
         received: Sequence[int],
         out: Tensor | None = None,
+        *,
+        meanwhile: Callable[[], object] | None = None,
     ) -> Tensor:
-        """Send the next `sent[r]` rows to each rank r, and return `received[r]` rows from each."""
+        """Send the next `sent[r]` rows to each rank r, and return `received[r]` rows from each.
+
+        `meanwhile` is called while the rows travel. It must touch neither `tensor` nor `out`.
+        """
         if out is None:
             out = tensor.new_empty(sum(received), *tensor.shape[1:])
         if self._size == 1:
+            if meanwhile is not None:
+                meanwhile()
             return out.copy_(tensor)
         mine, theirs = self._staged(tensor), self._staged(out)
         row_bytes = mine.shape[1:].numel() * mine.element_size()
         with self._talking() as group:
-            dist.all_to_all_single(
+            travelling = dist.all_to_all_single(
                 as_bytes(theirs),
                 as_bytes(mine),
                 [count * row_bytes for count in received],
                 [count * row_bytes for count in sent],
                 group,
+                async_op=meanwhile is not None,
             )
+        if meanwhile is not None:
+            try:
+                meanwhile()
+            finally:
+                with self._talking():
+                    travelling.wait()
         return _unstaged(theirs, out)
 
     def all_gather_object(self, obj: Item) -> list[Item]:
