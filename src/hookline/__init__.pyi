@@ -17,8 +17,10 @@ from .coders import TranscoderConfig as TranscoderConfig
 from .coders import Transcoders as Transcoders
 from .coders import load_coder as load_coder
 from .coders import to_jumprelu as to_jumprelu
+from .collection import Stream as Stream
 from .collection import collect as collect
 from .collection import collect_from as collect_from
+from .collection import stream as stream
 from .diagnosis import doctor as doctor
 from .errors import HooklineError as HooklineError
 from .errors import HooklineWarning as HooklineWarning

@@ -194,8 +194,8 @@ def test_a_hub_data_set_is_streamed(tmp_path, monkeypatch):
 
     path, load, calls = save(tmp_path, "a.jsonl", JSONL), datasets.load_dataset, []
 
-    def from_our_file(name, config, *, split, streaming):
-        calls.append((name, config, split, streaming))
+    def from_our_file(name, config, *, split, streaming, revision):
+        calls.append((name, config, split, streaming, revision))
         if name == "someone/absent":
             raise FileNotFoundError("No such data set.")
         options = {"data_files": {split: str(path)}, "cache_dir": str(tmp_path)}
@@ -203,10 +203,12 @@ def test_a_hub_data_set_is_streamed(tmp_path, monkeypatch):
 
     monkeypatch.setattr(datasets, "load_dataset", from_our_file)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    assert read(["someone/reviews", "someone/reviews:en:test"], label="label") == RECORDS * 2
+    names = ["someone/reviews", "someone/reviews:en:test", "someone/reviews@refs/pr/1:en"]
+    assert read(names, label="label") == RECORDS * 3
     assert calls == [
-        ("someone/reviews", None, "train", True),
-        ("someone/reviews", "en", "test", True),
+        ("someone/reviews", None, "train", True, None),
+        ("someone/reviews", "en", "test", True, None),
+        ("someone/reviews", "en", "train", True, "refs/pr/1"),
     ]
     with pytest.raises(InputError, match=r"not a file or folder.*No such data set"):
         read("someone/absent")

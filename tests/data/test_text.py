@@ -235,7 +235,7 @@ def test_pieces_give_the_tokens_of_the_whole(monkeypatch, style):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=trained)
     monkeypatch.setattr(tokens, "_PIECE", 300)
     chunks = [text[start : start + 777] for start in range(0, len(text), 777)]
-    pieces = [ids for _, _, ids in tokens.tokenise(tokenizer, [(0, Document("", chunks))])]
+    pieces = tokens.tokenise(tokenizer, list(tokens.pieces_of(0, Document("", chunks))))
     assert len(pieces) > 10
     assert [one for ids in pieces for one in ids] == tokenizer.encode(text)
 

@@ -4,10 +4,12 @@ Equal weights do not prove it, since a hook, `steer` or a patched `forward` leav
 So one batch is also run again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
+import pydantic
 import torch
 from torch import Tensor, nn
 
@@ -19,12 +21,14 @@ from hookline.store.codecs import dtype_name
 from hookline.store.manifest import Provenance
 from hookline.store.shard import Piece
 from hookline.store.shard_folder import ShardFolder
+from hookline.store.splits import mix_bits
 
 # How far rows may differ, as a share of their norm: by the rounding of storage, of the same
 # arithmetic in another order, and of another device or dtype.
 _STORAGE = {"float16": 0.001, "bfloat16": 0.004, "int8": 0.05}
 _SAME_ARITHMETIC = 0.001
 _OTHER_ARITHMETIC = 0.1
+_SKETCHED_ROWS, _SKETCH_WIDTH = 64, 8
 
 
 def weights_hash(module: nn.Module, stored: str | None) -> str:
@@ -111,6 +115,30 @@ class Witness:
                     f"the model now gives other rows at {column.name}, though its weights are the "
                     "same (is it being steered or edited, or was it then?)",
                 )
+
+
+class Sketch(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """A few numbers for each of a stream's first rows, by which a run knows its model again."""
+
+    arithmetic: str
+    sites: dict[str, list[list[float]]]
+
+    @classmethod
+    def of(cls, model: nn.Module, rows: Mapping[str, Tensor]) -> "Sketch":
+        sites = {}
+        for site, values in rows.items():
+            flat = values[:: -(-len(values) // _SKETCHED_ROWS)].flatten(1).cpu().double().numpy()
+            bits = mix_bits(np.arange(1, flat.shape[1] * _SKETCH_WIDTH + 1, dtype=np.uint64)) % 2
+            sites[site] = (flat @ (bits.reshape(-1, _SKETCH_WIDTH) - 0.5)).tolist()
+        return cls(arithmetic=_arithmetic(model), sites=sites)
+
+    def changed_sites(self, before: "Sketch") -> list[str]:
+        limit = _STORAGE["bfloat16"] if self.arithmetic == before.arithmetic else _OTHER_ARITHMETIC
+        return [
+            site
+            for site in self.sites.keys() & before.sites.keys()
+            if _distance(torch.tensor(before.sites[site]), torch.tensor(self.sites[site])) > limit
+        ]
 
 
 def _distance(before: Tensor, now: Tensor) -> float:

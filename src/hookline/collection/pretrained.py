@@ -1,23 +1,27 @@
 """`collect_from`: a model, over data that Hookline prepares for it."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hookline import models
+from hookline._console import say
 from hookline._files import PathLike, as_path
 from hookline._replacing import check_replaceable
 from hookline.collection.comparing import weights_hash
+from hookline.collection.hub_data import hub_request, is_collected
 from hookline.collection.job import Job, fill_store
 from hookline.collection.layout import Layout
-from hookline.collection.resume import Task, stored_manifest
+from hookline.collection.resume import HUB, Task, is_streamed, stored_manifest
 from hookline.collection.runner import Runner
 from hookline.data import open_data
 from hookline.data.documents import places_of
 from hookline.data.mixing import sources_of
 from hookline.data.parts import choose_part
+from hookline.data.source import Source
+from hookline.data.text import READ_AHEAD_TOKENS
 from hookline.errors import HooklineWarning, InputError
 from hookline.hooks import expand_sites
 from hookline.models import cpu, inputs
@@ -79,7 +83,8 @@ def collect_from(
     """
     root, stored_as = as_path(out), storage_dtype(dtype)
     Layout("tokens", None if pool == "model" else pool, max_norm=max_norm)  # Refuse these early.
-    with get_global_communicator().agree():
+    comm = get_global_communicator()
+    with comm.agree():
         if overwrite:
             check_replaceable(root, "a store", store_files)
         model = models.as_loaded(
@@ -116,29 +121,65 @@ def collect_from(
                 "The generation prompt belongs to no speaker, so with roles the last row would not "
                 "be the one from which the reply starts. Leave out --roles."
             )
-        source = open_data(
-            model,
-            data,
-            tokens=tokens,
-            context=context,
-            batch_size=batch_size,
-            # The default depends on the device, and a store must resume on any.
-            batch_tokens=batch_tokens or earlier.options.get("batch_tokens"),
-            keep_first=keep_first or keeps_all,
-            keep_special=keep_special or keeps_all,
-            whole_documents=pool is not None,
-            roles=roles,
-            add_generation_prompt=add_generation_prompt,
-            pack=pack,
-            mix=mix,
-            text_column=text_column,
-            label_column=label_column,
-            encoding=encoding,
-            token_dtype=token_dtype,
-        )
-    if source.exhausted:
-        message = f"The data has only {source.rows:,} of the {tokens:,} tokens asked for."
-        warnings.warn(f"{message} Taking those.", HooklineWarning, stacklevel=2)
+        weights = weights_hash(model.module, earlier.weights)
+    choices: dict[str, Any] = {
+        "tokens": tokens,
+        "context": context,
+        "batch_size": batch_size,
+        "batch_tokens": batch_tokens,
+        "keep_first": keep_first or keeps_all,
+        "keep_special": keep_special or keeps_all,
+        "whole_documents": pool is not None,
+        "roles": roles,
+        "add_generation_prompt": add_generation_prompt,
+        "pack": pack,
+        "mix": mix,
+        "text_column": text_column,
+        "label_column": label_column,
+        "encoding": encoding,
+        "token_dtype": token_dtype,
+    }
+    options: dict[str, Any] = (
+        {} if model_dtype is None else {"model_dtype": dtype_name(model_dtype)}
+    )
+    others = [names, stored_as, pool, max_norm, weights, model.options, options]
+    if request := comm.on_first_rank(lambda: hub_request(data, choices, others)):
+        options[HUB] = request
+        if not overwrite and comm.on_first_rank(
+            partial(is_collected, root, model, data, choices, request)
+        ):
+            say(f"{root} is already complete.")
+            return str(out)
+    # The default depends on the device, and a store must resume on any.
+    choices["batch_tokens"] = batch_tokens or earlier.options.get("batch_tokens")
+    # A store that knows its data by a hash of all of it is recognised only by that.
+    whole = earlier.data_fingerprint is not None and not is_streamed(earlier)
+    source = open_data(model, data, whole=whole, comm=comm, **choices)
+    if source.is_whole:
+        _warn_if_short(source, tokens)
+    job = job_for(model, source, names, stored_as, weights, pool, max_norm, options)
+    job.overwrite = overwrite
+    option = "batch_tokens (--batch-tokens)"
+    if batch_size or model.kind != "text":
+        option = "batch_size (--batch-size)"
+    remedy = f"Collect into a new folder with a lower {option}, or with --model-dtype bf16."
+    with explain_out_of_memory("collecting", remedy), cpu.tuned(model.module):
+        fill_store(root, job)
+    if not source.is_whole:
+        _warn_if_short(source, tokens)
+    return str(out)
+
+
+def job_for(
+    model: "models.LoadedModel",
+    source: Source,
+    sites: list[str],
+    dtype: str | None,
+    weights: str,
+    pool: str | None = None,
+    max_norm: float | None = None,
+    more_options: Mapping[str, Any] | None = None,
+) -> Job:
     first = source[0]
     layout = Layout(
         "tokens" if first.mask is not None else "patches",
@@ -146,42 +187,56 @@ def collect_from(
         max_norm=max_norm,
         extras=() if first.targets is None else ("target",),
     )
-    options = {"sites": names, "dtype": stored_as, **layout.options, **source.options}
-    options |= model.options
-    if model_dtype is not None:
-        options["model_dtype"] = dtype_name(model_dtype)
-    provenance = Provenance(
-        model=model.name,
-        revision=model.revision,
-        weights=weights_hash(model.module, earlier.weights),
-        kind=model.kind,
-        causal=model.causal,
-        data=source.description,
-        data_fingerprint=source.fingerprint,
-        options=options,
-    )
+    options = {"sites": sites, "dtype": dtype, **layout.options, **source.options}
     job = Job(
-        runner=Runner(model.module, names, example=inputs.example(model)),
+        runner=Runner(model.module, sites, example=inputs.example(model)),
         layout=layout,
-        tasks=(
-            Task(number, digest(source.fingerprint, number), partial(source.__getitem__, number))
-            for number in range(len(source))
+        tasks=tasks_of(source),
+        provenance=Provenance(
+            model=model.name,
+            revision=model.revision,
+            weights=weights,
+            kind=model.kind,
+            causal=model.causal,
+            data=source.description,
+            data_fingerprint=source.fingerprint,
+            options={**options, **model.options, **(more_options or {})},
         ),
-        provenance=provenance,
-        dtype=stored_as,
+        dtype=dtype,
         batches=len(source),
         rows=source.samples if pool else source.rows if first.mask is not None else None,
         labels=lambda: source.labels,
         items=source.items,
-        overwrite=overwrite,
     )
-    option = "batch_tokens (--batch-tokens)"
-    if batch_size or model.kind != "text":
-        option = "batch_size (--batch-size)"
-    remedy = f"Collect into a new folder with a lower {option}, or with --model-dtype bf16."
-    with explain_out_of_memory("collecting", remedy), cpu.tuned(model.module):
-        fill_store(root, job)
-    return str(out)
+    if not source.is_whole:
+        limit = source.options["tokens"]
+        job.rows, job.batches = (
+            None if pool else limit,
+            limit and limit * len(source) // READ_AHEAD_TOKENS,
+        )
+        job.later = partial(_later_tasks, source)
+        job.late_options = lambda: {n: v for n, v in source.options.items() if n == "names"}
+    return job
+
+
+def tasks_of(source: Source) -> Iterator[Task]:
+    for number in range(len(source)):
+        yield Task(number, digest(source.fingerprint, number), partial(source.__getitem__, number))
+
+
+def _later_tasks(source: Source, multiple: int) -> Iterator[list[Task]]:
+    first = len(source)
+    for stretch in source.later(multiple):
+        yield [
+            Task(n, digest(so_far, n), build) for n, (so_far, build) in enumerate(stretch, first)
+        ]
+        first += len(stretch)
+
+
+def _warn_if_short(source: Source, tokens: int | None) -> None:
+    if source.exhausted:
+        message = f"The data has only {source.rows:,} of the {tokens:,} tokens asked for."
+        warnings.warn(f"{message} Taking those.", HooklineWarning, stacklevel=3)
 
 
 def _averages_less(stored: Provenance) -> bool:

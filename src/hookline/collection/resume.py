@@ -1,13 +1,14 @@
 """Deciding what a store still lacks, and refusing to add to one that was made differently."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from hookline._console import say
+from hookline.data.source import PARTIAL
 from hookline.errors import DamagedFileError, InputError
 from hookline.models import Batch
 from hookline.store import draft, open_store
@@ -16,6 +17,8 @@ from hookline.store.shard import DIGEST_MODULUS
 
 # These options say on what device and with which libraries a store was begun. They may change.
 ARITHMETIC, SOFTWARE = "arithmetic", "software"
+# So may the commits of hub data sets, since their tokens are compared.
+HUB = "hub"
 
 
 class Task(NamedTuple):
@@ -33,6 +36,11 @@ class Found:
     manifest: Manifest | None = None
     records: list[Record] = field(default_factory=list)
     finished: bool = False
+
+
+def is_streamed(origin: Provenance) -> bool:
+    """Whether a store's data was read as it was collected, and not all beforehand."""
+    return (origin.data_fingerprint or "").startswith(PARTIAL)
 
 
 def stored_manifest(root: Path) -> Manifest | None:
@@ -64,10 +72,12 @@ def _refuse_changes(root: Path, before: Provenance, now: Provenance) -> None:
             f"{root} holds a store that was not collected. Choose a new folder, or replace it with "
             "overwrite=True (--overwrite)."
         )
+    # Speakers who first appear late in the data are named only once a store is finished.
+    free = (ARITHMETIC, SOFTWARE, HUB, *["names"] * is_streamed(before))
     changes = [
         f"{name} was {before.options.get(name)!r} and is now {now.options.get(name)!r}"
         for name in {**before.options, **now.options}
-        if name not in (ARITHMETIC, SOFTWARE) and before.options.get(name) != now.options.get(name)
+        if name not in free and before.options.get(name) != now.options.get(name)
     ]
     # Other options make other batches of the same data.
     if not changes and before.data_fingerprint != now.data_fingerprint:
@@ -89,11 +99,10 @@ def changed(root: Path, what: str) -> InputError:
     )
 
 
-def remaining(root: Path, found: Found, tasks: Iterable[Task]) -> Iterator[Task]:
-    """The tasks that no intact shard holds. All that the store has seen are checked first."""
-    stream = iter(tasks)
+def gaps_in(root: Path, found: Found, stream: Iterator[Task]) -> list[Task]:
+    """Take and check the tasks that the store has seen, and give those that it has no shard of."""
     if found.manifest is None:
-        return stream
+        return []
     kept = [record.shard for record in found.records]
     known: Sequence[Shard] = found.manifest.shards if found.manifest.complete else kept
     done = {shard.start for shard in (known if found.finished else kept)}
@@ -115,4 +124,4 @@ def remaining(root: Path, found: Found, tasks: Iterable[Task]) -> Iterator[Task]
         reached = shard.stop
     if found.manifest.complete and next(stream, None) is not None:
         raise changed(root, f"the data has grown beyond its {reached} batches")
-    return chain(gaps, stream)
+    return gaps

@@ -15,6 +15,7 @@ import torch
 from hookline._console import first_line, progress
 from hookline._extras import import_extra
 from hookline.data.folders import Folder
+from hookline.data.source import Later
 from hookline.errors import HooklineWarning, InputError
 from hookline.models import inputs
 from hookline.models.batch import Batch
@@ -39,6 +40,8 @@ class _Clip(NamedTuple):
 
 class AudioSource:
     """A `Source` of recordings. All are checked at the start, and preprocessed batch by batch."""
+
+    is_whole = True
 
     def __init__(
         self, model: LoadedModel, places: list[str], description: str, options: dict[str, Any]
@@ -116,6 +119,9 @@ class AudioSource:
             )
             size = max(size, 1)
             yield from (numbers[start : start + size] for start in range(0, len(numbers), size))
+
+    def later(self, multiple: int) -> Iterator[list[Later]]:
+        return iter(())
 
     def __len__(self) -> int:
         return len(self._batches)

@@ -122,9 +122,7 @@ def token_ids(value: Any, mask: Any, where: str) -> np.ndarray:
 
 def pieces(ids: np.ndarray) -> Iterator[np.ndarray]:
     """`ids` a part at a time, as they may be a mapped file that is larger than memory."""
-    native = ids.dtype.newbyteorder("=")
-    for start in range(0, len(ids), _IDS_AT_ONCE):
-        yield np.array(ids[start : start + _IDS_AT_ONCE], dtype=native)
+    return (ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE))
 
 
 def label(value: Any, column: str, where: str) -> str:

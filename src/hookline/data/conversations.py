@@ -7,6 +7,7 @@ as the header before a turn, has the role "template".
 import re
 from bisect import bisect
 from contextlib import suppress
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,16 @@ class _Turn(NamedTuple):
     start: int
     stop: int
     end: int
+
+
+class Spoken(NamedTuple):
+    """One conversation's tokens. `names` are what the numbers in `roles` stand for."""
+
+    ids: Ids
+    roles: Ids
+    names: list[str]
+    unwritten: int
+    answered: int
 
 
 class Conversations:
@@ -80,6 +91,18 @@ class Conversations:
         if self._has_tag:
             self._follow_tag(messages, roles)
         return np.array(encoded["input_ids"], np.int32), roles[:room]
+
+    def apart(self, messages: Messages, room: int) -> Spoken:
+        """`tokenise` without any effect on this object, so that any rank can do it at any time."""
+        own = copy(self)
+        own.roles, own.unwritten, own.answered = list(ROLES), 0, 0
+        return Spoken(*own.tokenise(messages, room), own.roles, own.unwritten, own.answered)
+
+    def adopt(self, spoken: Spoken) -> tuple[Ids, Ids]:
+        """What `tokenise` would have given and counted."""
+        self.unwritten += spoken.unwritten
+        self.answered += spoken.answered
+        return spoken.ids, np.array(list(map(self._number, spoken.names)), np.int32)[spoken.roles]
 
     def _number(self, role: str) -> int:
         if role not in self.roles:

@@ -2,17 +2,21 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Sequence as SequenceOf
+from functools import cached_property, partial
 from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import xxhash
 
-from hookline.data.conversations import Conversations
+from hookline.data.bookmarks import Bookmark
+from hookline.data.conversations import Conversations, Spoken
 from hookline.data.labels import Labels
 from hookline.data.records import Document
 from hookline.data.sequences import ROLES, TEXT, Ids, Sequence
-from hookline.data.tokens import tokenise, wrapping
+from hookline.data.sharing import Sharing
+from hookline.data.tokens import Piece, groups, pieces_of, tokenise, wrapping
 from hookline.errors import HooklineWarning, InputError
 from hookline.models import inputs
 from hookline.models.loaded import LoadedModel
@@ -20,8 +24,17 @@ from hookline.models.loaded import LoadedModel
 _USUAL_CONTEXT = 128
 _LONG_CONTEXT = 2048
 
-# Some of a document's tokens, and the document's number for each.
-_Run = tuple[Ids, NDArray[np.int64]]
+
+class _Run(NamedTuple):
+    """Some tokens of the document `number`. A separator has no bookmark of its own."""
+
+    ids: Ids
+    number: int
+    mark: Bookmark | None
+
+
+_Tokenised = Iterator[tuple[Piece, Any]]
+"""A document's pieces, each with its ids or, for a conversation, as `Spoken`."""
 
 
 class Cutter:
@@ -31,7 +44,14 @@ class Cutter:
     """
 
     def __init__(
-        self, model: LoadedModel, context: int | None, *, whole: bool, pack: bool, reply: bool
+        self,
+        model: LoadedModel,
+        context: int | None,
+        sharing: Sharing,
+        *,
+        whole: bool,
+        pack: bool,
+        reply: bool,
     ) -> None:
         limit = inputs.max_context(model)
         if context and limit and context > limit:
@@ -48,8 +68,8 @@ class Cutter:
         self.prefix, self.suffix = wrapping(model.tokenizer) if model.tokenizer else ([], [])
         self.labels, self.has_conversations = Labels(), False
         self._model, self._vocabulary = model, inputs.vocabulary(model)
-        self._whole, self._pack, self._reply = whole, pack, reply
-        self._first_empty = ""
+        self._sharing, self._whole, self._pack, self._reply = sharing, whole, pack, reply
+        self._first_empty, self._told = "", set[str]()
         self._n_empty = self._continued = self._n_cut = self._cut_tokens = 0
 
     @cached_property
@@ -62,13 +82,14 @@ class Cutter:
 
     def sequences(self, documents: Iterable[tuple[int, Document]]) -> Iterator[Sequence]:
         """The sequences of one source, whose documents come with their numbers."""
+        by_document = groupby(self._tokenised(documents), key=lambda entry: entry[0].document)
         if self._pack:
-            runs = (run for entry in self._tokenised(documents) for run in self._separated(*entry))
+            runs = (run for entry in by_document for run in self._separated(*entry))
             yield from self._cut(runs, self._text_context, wrapped=True)
             return
-        for number, document, pieces in self._tokenised(documents):
+        for document, pieces in by_document:
             count = 0
-            for count, sequence in enumerate(self._of_document(number, document, pieces), 1):
+            for count, sequence in enumerate(self._of_document(document, pieces), 1):
                 if count == 1 and document.label is not None:
                     self.labels.add(document.label, document.where)
                 self._continued += count == 2
@@ -76,59 +97,74 @@ class Cutter:
             if count == 0:
                 self._note_empty(document)
 
-    def _tokenised(
-        self, documents: Iterable[tuple[int, Document]]
-    ) -> Iterator[tuple[int, Document, Iterator[Ids]]]:
-        """Each document with its token ids, in pieces. A conversation has none yet."""
-        for is_text, run in groupby(documents, key=lambda entry: _is_text(entry[1])):
-            if not is_text:
-                yield from ((n, one, self._checked(one.ids or (), one)) for n, one in run)
-                continue
-            tokenised = tokenise(self._model.need_tokenizer(), run)
-            for (number, document), pieces in groupby(tokenised, key=lambda entry: entry[:2]):
-                yield number, document, self._checked((entry[2] for entry in pieces), document)
+    def _tokenised(self, documents: Iterable[tuple[int, Document]]) -> _Tokenised:
+        for group in groups(piece for entry in documents for piece in pieces_of(*entry)):
+            words = [piece for piece in group if piece.text or piece.document.messages]
+            done = (
+                self._sharing.map(self._tokenise, words, partial(_checksum, words)) if words else []
+            )
+            results = iter(done)
+            for piece in group:
+                yield piece, next(results) if piece.text or piece.document.messages else piece.ids
 
-    def _checked(self, pieces: Iterable, document: Document) -> Iterator[Ids]:
-        for piece in filter(len, map(np.asarray, pieces)):
-            if not 0 <= piece.min() <= piece.max() < self._vocabulary:
-                found = int(piece.min() if piece.min() < 0 else piece.max())
-                problem, remedy = "the tokenizer gives", "Use its own tokenizer."
-                if document.ids is not None:
-                    problem = "the data has"
-                    remedy = "Give ids from its own tokenizer, and check a .bin's --token-dtype."
-                raise InputError(
-                    f"{document.where}: {problem} id {found:,}, and {self._model.name} has only "
-                    f"{self._vocabulary:,} embeddings, numbered from 0. {remedy}"
-                )
-            yield piece.astype(np.int32)
+    def _tokenise(self, pieces: SequenceOf[Piece]) -> list[Any]:
+        texts = [piece for piece in pieces if piece.text]
+        ids = iter(tokenise(self._model.need_tokenizer(), texts) if texts else ())
+        return [next(ids) if piece.text else self._spoken(piece.document) for piece in pieces]
 
-    def _of_document(
-        self, number: int, document: Document, pieces: Iterator[Ids]
-    ) -> Iterable[Sequence]:
+    def _spoken(self, document: Document) -> Spoken:
+        if self._pack:
+            raise InputError(
+                f"{document.where} is a conversation, and packing would cut its turns off from "
+                "their beginning. Leave out --pack."
+            )
+        conversations = self._conversations
+        try:
+            return conversations.apart(document.messages or [], self._long_context)
+        except InputError as error:
+            raise InputError(f"{document.where}: {error}") from error
+
+    def _runs(self, pieces: _Tokenised) -> Iterator[_Run]:
+        for piece, ids in pieces:
+            if ids is not None and len(ids):
+                yield _Run(self._checked(ids, piece.document), piece.number, piece.mark)
+
+    def _checked(self, ids: np.ndarray, document: Document) -> Ids:
+        if not 0 <= ids.min() <= ids.max() < self._vocabulary:
+            found = int(ids.min() if ids.min() < 0 else ids.max())
+            problem, remedy = "the tokenizer gives", "Use its own tokenizer."
+            if document.ids is not None:
+                problem = "the data has"
+                remedy = "Give ids from its own tokenizer, and check a .bin's --token-dtype."
+            raise InputError(
+                f"{document.where}: {problem} id {found:,}, and {self._model.name} has only "
+                f"{self._vocabulary:,} embeddings, numbered from 0. {remedy}"
+            )
+        return ids.astype(np.int32, copy=False)
+
+    def _of_document(self, document: Document, pieces: _Tokenised) -> Iterable[Sequence]:
         if document.messages is not None:
-            return [self._of_conversation(number, document)] if document.messages else []
+            return [self._of_conversation(*next(pieces))] if document.messages else []
         if self._reply:
             raise InputError(
                 f"{document.where} is not a conversation, so it has no generation prompt. Give "
                 '[{"role": "user", "content": text}], or leave out add_generation_prompt.'
             )
         if document.ids is None:
-            return self._cut(_numbered(self._bare(pieces), number), self._text_context, True)
+            return self._cut(self._bare(self._runs(pieces)), self._text_context, wrapped=True)
         self.context = self._long_context
-        return self._cut(_numbered(pieces, number), self._long_context, wrapped=False)
+        return self._cut(self._runs(pieces), self._long_context, wrapped=False)
 
-    def _of_conversation(self, number: int, document: Document) -> Sequence:
-        conversations, self.has_conversations = self._conversations, True
+    def _of_conversation(self, piece: Piece, spoken: Spoken) -> Sequence:
+        document, self.has_conversations = piece.document, True
         room = self.context = self._long_context
-        try:
-            ids, roles = conversations.tokenise(document.messages or [], room)
-        except InputError as error:
-            raise InputError(f"{document.where}: {error}") from error
-        if not list(self._checked([ids], document)):
+        ids, roles = self._conversations.adopt(spoken)
+        if not len(ids):
             raise InputError(
                 f"{document.where}: the chat template writes nothing for this conversation. "
                 "Give it the roles that the model was trained on."
             )
+        self._checked(ids, document)
         if cut := max(len(ids) - room, 0):
             if self._whole or self._reply:
                 raise InputError(
@@ -136,35 +172,32 @@ class Cutter:
                     f"holds {room:,}, so its end would be lost. Shorten it, or raise --context."
                 )
             self._n_cut, self._cut_tokens = self._n_cut + 1, self._cut_tokens + cut
-        return Sequence(ids[:room], np.full(len(roles), number), roles, cut=cut)
+        numbers = np.full(len(roles), piece.number)
+        return Sequence(ids[:room], numbers, roles, cut=cut, mark=piece.mark)
 
-    def _bare(self, pieces: Iterator[Ids]) -> Iterator[Ids]:
+    def _bare(self, runs: Iterator[_Run]) -> Iterator[_Run]:
         """Without the tokens that wrap a sequence, which a text may have spelled out already."""
-        if (last := next(pieces, None)) is None:
+        if (last := next(runs, None)) is None:
             return
-        if last[: len(self.prefix)].tolist() == self.prefix:
-            last = last[len(self.prefix) :]
-        for piece in pieces:
+        is_start = not (last.mark and last.mark.at)
+        if is_start and last.ids[: len(self.prefix)].tolist() == self.prefix:
+            last = last._replace(ids=last.ids[len(self.prefix) :])
+        for run in runs:
             yield last
-            last = piece
-        ends_wrapped = self.suffix and last[-len(self.suffix) :].tolist() == self.suffix
-        yield last[: -len(self.suffix)] if ends_wrapped else last
+            last = run
+        ends_wrapped = self.suffix and last.ids[-len(self.suffix) :].tolist() == self.suffix
+        yield last._replace(ids=last.ids[: -len(self.suffix)]) if ends_wrapped else last
 
-    def _separated(self, number: int, document: Document, pieces: Iterator[Ids]) -> Iterator[_Run]:
+    def _separated(self, document: Document, pieces: _Tokenised) -> Iterator[_Run]:
         """A document's tokens for packing: they end with one separator."""
-        if document.messages:
-            raise InputError(
-                f"{document.where} is a conversation, and packing would cut its turns off from "
-                "their beginning. Leave out --pack."
-            )
         last = None
-        for ids in filter(len, self._bare(pieces)):
-            last = ids[-1]
-            yield from _numbered([ids], number)
+        for run in self._bare(self._runs(pieces)):
+            if len(run.ids):
+                yield (last := run)
         if last is None:
             self._note_empty(document)
-        elif self._separator not in (None, last):
-            yield from _numbered([np.array([self._separator], np.int32)], number)
+        elif self._separator not in (None, last.ids[-1]):
+            yield _Run(np.array([self._separator], np.int32), last.number, None)
 
     @cached_property
     def _separator(self) -> int | None:
@@ -180,29 +213,43 @@ class Cutter:
         )
 
     def _cut(self, runs: Iterable[_Run], context: int, wrapped: bool) -> Iterator[Sequence]:
+        """Where reading has started at a bookmark, the first run's says how many tokens to drop."""
         prefix, suffix = (self.prefix, self.suffix) if wrapped else ([], [])
         room = context - len(prefix) - len(suffix)
-
-        def sequence(ids: Ids, documents: NDArray[np.int64]) -> Sequence:
-            whole = np.concatenate([prefix, ids, suffix], dtype=np.int32, casting="unsafe")
-            nearest = np.arange(-len(prefix), len(ids) + len(suffix)).clip(0, len(ids) - 1)
-            roles = np.full(len(whole), TEXT, np.int32)
-            return Sequence(whole, documents[nearest], roles, suffix=len(suffix))
-
         ids, documents = np.empty(0, np.int32), np.empty(0, np.int64)
-        for more, numbers in runs:
-            ids, documents = np.concatenate([ids, more]), np.concatenate([documents, numbers])
-            while len(ids) >= room:
-                yield sequence(ids[:room], documents[:room])
-                ids, documents = ids[room:], documents[room:]
-        if len(ids):
-            yield sequence(ids, documents)
+        # `start` is the next sequence's place in `ids`, and `marks` have the runs' places there.
+        start, marks = 0, list[tuple[int, Bookmark]]()
+
+        def sequence() -> Sequence:
+            own = ids[start : start + room]
+            whole = np.concatenate([prefix, own, suffix], dtype=np.int32, casting="unsafe")
+            nearest = np.arange(-len(prefix), len(own) + len(suffix)).clip(0, len(own) - 1)
+            roles = np.full(len(whole), TEXT, np.int32)
+            while len(marks) > 1 and marks[1][0] <= start:
+                del marks[0]
+            mark = marks[0][1]._replace(tokens=start - marks[0][0])
+            return Sequence(whole, documents[start + nearest], roles, suffix=len(suffix), mark=mark)
+
+        for run in runs:
+            if run.mark is not None:
+                marks.append((len(ids), run.mark))
+                start += run.mark.tokens
+            ids = np.concatenate([ids, run.ids])
+            documents = np.concatenate([documents, np.full(len(run.ids), run.number)])
+            while len(ids) - start >= room:
+                yield sequence()
+                start += room
+            if used := min(start, len(ids)):
+                ids, documents, start = ids[used:], documents[used:], start - used
+                marks = [(place - used, mark) for place, mark in marks]
+        if start < len(ids):
+            yield sequence()
 
     def _note_empty(self, document: Document) -> None:
         self._n_empty, self._first_empty = self._n_empty + 1, self._first_empty or document.where
 
     def warn(self) -> None:
-        """Tell of whatever was passed over or cut."""
+        """Tell of whatever was passed over or cut, unless that has been told already."""
         unwritten = self.has_conversations and self._conversations.unwritten
         answered = self.has_conversations and self._conversations.answered
         for count, message in (
@@ -233,13 +280,10 @@ class Cutter:
                 "prompt starts a second reply after it. For the start of that turn, drop it.",
             ),
         ):
-            if count:
+            if count and message not in self._told:
+                self._told.add(message)
                 warnings.warn(message, HooklineWarning, stacklevel=5)
 
 
-def _is_text(document: Document) -> bool:
-    return document.messages is None and document.ids is None
-
-
-def _numbered(pieces: Iterable[Ids], number: int) -> Iterator[_Run]:
-    return ((ids, np.full(len(ids), number)) for ids in pieces)
+def _checksum(pieces: list[Piece]) -> int:
+    return xxhash.xxh3_64_intdigest(ascii([p.text or p.document.messages for p in pieces]).encode())

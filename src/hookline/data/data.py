@@ -1,19 +1,22 @@
 """`open_data`: from whatever data the user names or holds to batches for a model."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 from hookline._arguments import as_list, optional_whole_number
 from hookline.data import prose
-from hookline.data.documents import describe, places_of, read_documents
+from hookline.data.corpus import Corpus, Opener
+from hookline.data.documents import describe, places_of, read_documents, read_prose
 from hookline.data.mixing import open_mix
-from hookline.data.records import Document, Reading
+from hookline.data.records import Reading
+from hookline.data.sharing import Sharing
 from hookline.data.source import Source
 from hookline.data.text import TextSource
 from hookline.errors import InputError
 from hookline.models import inputs
 from hookline.models.loaded import LoadedModel
+from hookline.parallel import Communicator
 
 # A CPU is fastest with batches whose activations fit in its caches. A GPU needs larger ones.
 _CPU_BATCH_TOKENS = 512
@@ -23,6 +26,27 @@ _GPU_BATCH_TOKENS = 16_384
 def open_data(
     model: LoadedModel,
     data: Any = None,
+    *,
+    whole: bool = False,
+    comm: Communicator | None = None,
+    **choices: Any,
+) -> Source:
+    """The batches of `data`. The `choices` are those of `open_corpus`. Collective, with `comm`.
+
+    With `whole`, or with labels, all of it is read now, since a label's id depends on the others.
+    """
+    sharing = Sharing(comm or Communicator.alone())
+    with sharing.together():
+        if isinstance(corpus := open_corpus(model, data, sharing, **choices), Corpus):
+            whole = whole or choices.get("label_column") is not None
+            return TextSource(corpus, corpus.read(), whole=whole)
+        return corpus
+
+
+def open_corpus(
+    model: LoadedModel,
+    data: Any,
+    sharing: Sharing,
     *,
     tokens: int | None = None,
     context: int | None = None,
@@ -36,8 +60,8 @@ def open_data(
     pack: bool = False,
     mix: Sequence[float] | Mapping[str, float] | None = None,
     **reading: Any,
-) -> Source:
-    """Read `data` once, so that any fault in it shows now, and return its batches.
+) -> Corpus | Source:
+    """The unread corpus of a text model, or else the batches of a folder of images or audio.
 
     The arguments are `collect_from`'s, and `reading` are those that `Reading` has. With
     `whole_documents`, each sequence is to give one row.
@@ -75,14 +99,9 @@ def open_data(
     options |= {name: reading.get(name) for name in ("text_column", "label_column")}
     how = Reading(**reading, vocabulary=inputs.vocabulary(model))
     description = prose.DESCRIPTION if data is None else ", ".join(map(describe, sources))
-    with ExitStack() as stack:
-        documents: list[Iterable[Document]] = [
-            prose.python_prose()
-            if data is None
-            else stack.enter_context(closing(read_documents(source, how)))
-            for source in sources
-        ]
-        return TextSource(model, documents, blend, description, options)
+    openers: list[Opener] = [partial(read_documents, source, how) for source in sources]
+    openers = [read_prose] if data is None else openers
+    return Corpus(model, openers, blend, description, options, sharing)
 
 
 def _open_folder(

@@ -12,6 +12,7 @@ from torch import Tensor
 from hookline._console import progress
 from hookline.data.folders import Folder
 from hookline.data.pictures import read_image, to_pixels
+from hookline.data.source import Later
 from hookline.errors import InputError
 from hookline.models import inputs
 from hookline.models.batch import Batch
@@ -24,6 +25,8 @@ _TOKENS_PER_IMAGE = 256
 
 class ImageSource:
     """A `Source` of images. All are checked at the start, and preprocessed batch by batch."""
+
+    is_whole = True
 
     def __init__(
         self, model: LoadedModel, places: list[str], description: str, options: dict[str, Any]
@@ -61,6 +64,9 @@ class ImageSource:
             for file in files:
                 read_image(file)
                 advance(1)
+
+    def later(self, multiple: int) -> Iterator[list[Later]]:
+        return iter(())
 
     def __len__(self) -> int:
         return math.ceil(self.samples / self._batch_size)

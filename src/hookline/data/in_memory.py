@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hookline._console import first_few, say
+from hookline.data.bookmarks import Cursor
 from hookline.data.cells import IDS, is_list, kind_of, plain
 from hookline.data.columns import Columns
 from hookline.data.places import is_data_file
@@ -23,12 +24,10 @@ def describe_memory(data: Any) -> str:
     return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name} in memory"
 
 
-def read_memory(data: Any, columns: Columns) -> Iterator[Record]:
+def read_memory(data: Any, columns: Columns, cursor: Cursor) -> Iterator[Record]:
     """The records of `data`, numbered from 0 as Python numbers them."""
     name = type(data).__name__
-    if not isinstance(data, Iterable) and isinstance(data, Sized) and hasattr(data, "__getitem__"):
-        data = map(data.__getitem__, range(len(data)))  # A PyTorch Dataset.
-    if not isinstance(data, Iterable) or isinstance(data, bytes | bytearray):
+    if not (isinstance(data, Iterable) or _is_indexed(data)) or isinstance(data, bytes | bytearray):
         raise InputError(
             "data must be a path, a glob, a hub name, or texts, conversations or token ids in "
             f"memory, not {data!r:.60}."
@@ -50,8 +49,26 @@ def read_memory(data: Any, columns: Columns) -> Iterator[Record]:
                 f"floats or booleans, or has more axes: its shape is {data.shape}. For batches of "
                 "another kind, use hookline.collect."
             )
-        return _numbered(np.atleast_2d(data), name)
-    return records_of_list(_numbered(_unbatched(data, columns, name), name), columns)
+        rows = (row for _, row in items_from(np.atleast_2d(data), cursor))
+        return _numbered(rows, name, cursor.record)
+    records = _numbered(_unbatched(items_from(data, cursor), columns, name), name, cursor.record)
+    return records if cursor.record else records_of_list(records, columns)
+
+
+def items_from(data: Any, cursor: Cursor) -> Iterator[tuple[int, Any]]:
+    """The items with their numbers, from the cursor's start if `data` can begin anywhere."""
+    start = cursor.start or 0
+    if _is(data, "datasets", "Dataset"):
+        return cursor.numbered(data.select(range(start, len(data))) if start else data)
+    if isinstance(data, list | tuple | np.ndarray) or _is_indexed(data):
+        return cursor.numbered(map(data.__getitem__, range(start, len(data))))
+    return enumerate(data)
+
+
+def _is_indexed(data: Any) -> bool:
+    """Whether it has only a length and items by number, as a PyTorch Dataset does."""
+    is_sized = isinstance(data, Sized) and hasattr(data, "__getitem__")
+    return is_sized and not isinstance(data, Iterable)
 
 
 def choose_split(splits: Any, what: str, remedy: str) -> Any:
@@ -71,8 +88,8 @@ def _is(data: Any, library: str, *classes: str) -> bool:
     return module is not None and isinstance(data, tuple(getattr(module, c) for c in classes))
 
 
-def _numbered(items: Iterable[Any], name: str) -> Iterator[Record]:
-    return ((f"item {number} of the {name}", item) for number, item in enumerate(items))
+def _numbered(items: Iterable[Any], name: str, first: int = 0) -> Iterator[Record]:
+    return ((f"item {number} of the {name}", item) for number, item in enumerate(items, first))
 
 
 def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
@@ -85,9 +102,9 @@ def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
             yield dict(zip(names, row, strict=True))
 
 
-def _unbatched(items: Iterable[Any], columns: Columns, name: str) -> Iterator[Any]:
+def _unbatched(items: Iterable[tuple[int, Any]], columns: Columns, name: str) -> Iterator[Any]:
     """The items, with each batch of token ids and each data frame replaced by its rows."""
-    for number, item in enumerate(items):
+    for number, item in items:
         if isinstance(item, os.PathLike) or (number == 0 and is_data_file(item)):
             raise InputError(
                 f"The {name} holds the path {os.fspath(item)!r}, and only a list can name files. "

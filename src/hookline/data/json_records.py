@@ -7,9 +7,11 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from hookline.data.bookmarks import Cursor
 from hookline.data.columns import Columns
-from hookline.data.decoding import read_chunks
+from hookline.data.decoding import Text
 from hookline.data.places import extension
 from hookline.data.records import RECORD_LIMIT, Record, too_large
 from hookline.data.shapes import records_of_dict, records_of_list
@@ -21,9 +23,18 @@ _FILLED = re.compile(r"[^\s\ufeff\x1a]")
 _DECODER = json.JSONDecoder()
 
 
-def read_json(path: Path, columns: Columns) -> Iterator[Record]:
+def read_json(path: Path, columns: Columns, cursor: Cursor) -> Iterator[Record]:
     """The records of a JSON array or of JSON Lines, whichever the file holds despite its name."""
-    stream = _Stream(path, read_chunks(path, columns.reading.encoding))
+    stream = _Stream(path, columns.reading.encoding, *cursor.start or ())
+    if cursor.start is None:
+        yield from _opening(stream, path, columns)
+    while stream.peek():
+        cursor.note(stream.place())
+        yield stream.value()
+
+
+def _opening(stream: "_Stream", path: Path, columns: Columns) -> Iterator[Record]:
+    """The records of the file's first value, which may be the whole file."""
     if stream.peek() == "[":
         value: object = []
         for where, value in records_of_list(stream.items(), columns):
@@ -39,16 +50,22 @@ def read_json(path: Path, columns: Columns) -> Iterator[Record]:
         )
         for number, one in enumerate(found, 1):
             yield (where if one is first else f"{path}, record {number}"), one
-    while stream.peek():
-        yield stream.value()
 
 
 class _Stream:
     """A window on a file's text, which moves on as values are parsed, and counts lines."""
 
-    def __init__(self, path: Path, chunks: Iterator[str]) -> None:
-        self._path, self._chunks = path, chunks
-        self._text, self._at, self._line = "", 0, 1
+    def __init__(
+        self, path: Path, encoding: str | None, block: Any = None, at: int = 0, line: int = 1
+    ) -> None:
+        self._path, self._file = path, Text(path, encoding, block, at)
+        self._chunks, self._before = iter(self._file), at
+        self._text, self._at, self._line = "", 0, line
+
+    def place(self) -> tuple[Any, int, int]:
+        """The arguments of a stream that starts here."""
+        character = self._before + self._at
+        return self._file.block_before(character), character, self._line
 
     def _move(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)
@@ -60,6 +77,7 @@ class _Stream:
         while added <= len(parts[0]) and (chunk := next(self._chunks, None)) is not None:
             parts.append(chunk)
             added += len(chunk)
+        self._before += self._at
         self._text, self._at = "".join(parts), 0
         return added > 0
 

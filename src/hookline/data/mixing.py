@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -15,19 +15,16 @@ class Mix(NamedTuple):
     names: list[str]
     shares: list[float]
 
-    def of(
-        self, streams: list[Iterator[Sequence]], rows_of: Callable[[Sequence], int]
-    ) -> Iterator[Sequence]:
+    def of(self, streams: list[Iterator[Sequence]], rows: list[int]) -> Iterator[Sequence]:
         """The next sequence always comes from the source that is furthest behind its share.
 
-        The mix ends with the first source that runs out, since it could not keep its shares after.
+        The caller keeps `rows` up to date, with what each source has given. The mix ends with the
+        first source that runs out, since it could not keep its shares after.
         """
-        rows = [0] * len(streams)
         while True:
             source = min(range(len(streams)), key=lambda place: rows[place] / self.shares[place])
             if (sequence := next(streams[source], None)) is None:
                 break
-            rows[source] += rows_of(sequence)
             yield sequence._replace(source=source)
         name = self.names[source]
         if not rows[source]:

@@ -24,7 +24,7 @@ _FORMATS = {
 }
 _COMPRESSED = {".gz", ".bz2", ".xz", ".lzma", ".zst", ".zstd", ".lz4"}
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
-_HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(:[^:/]*){0,2}")
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+(@[\w./-]+)?(:[^:/]*){0,2}")
 
 _STRINGS_SEEN = 1000
 # One line that ends in an extension, starts as paths do, or is one word with a slash or a star.
@@ -83,6 +83,13 @@ def is_hub_name(place: str) -> bool:
     """
     match = _HUB_NAME.fullmatch(place)
     return bool(match and not absolute(match[1]).exists() and not _is_readable(Path(place)))
+
+
+def hub_parts(specification: str) -> tuple[str, str, str, str]:
+    """The name, revision, config and split of `owner/name[@revision][:config[:split]]`."""
+    repository, config, split = [*specification.split(":"), "", ""][:3]
+    name, _, revision = repository.partition("@")
+    return name, revision, config, split
 
 
 def find_parts(places: list[str]) -> list[Path | str]:

@@ -1,17 +1,20 @@
 """What the readers of data take and give: the user's choices, records and documents."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from hookline.data.bookmarks import Bookmark
 from hookline.errors import InputError
 
 RECORD_LIMIT = 16_000_000  # Characters.
 
 # The record's place, such as "a.csv, line 3", for messages; and its columns, or a bare value.
 Record = tuple[str, Any]
+
+_START = Bookmark()
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +26,9 @@ class Document:
     label: str | None = None
     messages: list[dict[str, Any]] | None = None  # Each has a "role" and a "content", both strings.
     ids: Iterable[np.ndarray] | None = None  # One-dimensional integer pieces, read only once.
+    mark: Bookmark = _START  # Where it starts, or where what is left of it does.
+    # For a file of plain text: the `Bookmark.spot` of one of its characters.
+    spot_of: Callable[[int], Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hookline.data.bookmarks import Bookmark
+
 Ids = NDArray[np.int32]
 Mask = NDArray[np.bool_]
 
@@ -28,6 +30,8 @@ class Sequence(NamedTuple):
     source: int = 0
     number: int = 0
     """Its place in the order of reading."""
+    mark: Bookmark | None = None
+    """Its first token, not counting those that wrap every sequence."""
 
     def shortened(self, kept: Mask, rows: int) -> "Sequence":
         """Truncated to `rows` of its `kept` positions, but still with its closing tokens."""

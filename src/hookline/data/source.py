@@ -1,13 +1,29 @@
 """`Source`: what any kind of data gives to collection."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from hookline.models import Batch
 
+# A fingerprint that starts with this covers only what was read ahead.
+PARTIAL = "start:"
+
+Later = tuple[str, Callable[[], Batch]]
+"""A hash of the data as far as a batch, and what builds that batch."""
+
 
 class Source(Protocol):
-    """Numbered batches. They are the same every time, and each can be built without the others."""
+    """Numbered batches. They are the same every time, and each can be built without the others.
+
+    The length, the counts and the fingerprint are of those that are known so far.
+    """
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every batch is known from the start, so that `later` has none."""
+
+    def later(self, multiple: int) -> Iterator[list[Later]]:
+        """The other batches, in stretches that end at multiples of `multiple`. Collective."""
 
     @property
     def rows(self) -> int:

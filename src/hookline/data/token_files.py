@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from hookline._console import first_line
+from hookline.data.bookmarks import Cursor
 from hookline.data.cells import pieces
 from hookline.data.places import is_compressed
 from hookline.data.records import Document, Reading
 from hookline.errors import InputError
 
 
-def read_token_file(path: Path, reading: Reading) -> Iterator[Document]:
+def read_token_file(path: Path, reading: Reading, cursor: Cursor) -> Iterator[Document]:
     """A flat array is one document, and each row of a matrix is one."""
     if is_compressed(path):
         raise InputError(f"{path} is a compressed file of token ids. Decompress it first.")
@@ -34,8 +35,8 @@ def read_token_file(path: Path, reading: Reading) -> Iterator[Document]:
             f"{path} holds {ids.dtype} in the shape {ids.shape}. Token ids must be integers, flat "
             "or rows by context."
         )
-    for number, row in enumerate(np.atleast_2d(ids), 1):
-        yield Document(f"{path}, row {number}" if ids.ndim == 2 else str(path), ids=pieces(row))
+    for number, row in cursor.numbered(np.atleast_2d(ids)[cursor.start :]):
+        yield Document(f"{path}, row {number + 1}" if ids.ndim == 2 else str(path), ids=pieces(row))
 
 
 def _raw(path: Path, reading: Reading) -> np.ndarray:

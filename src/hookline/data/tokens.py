@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from hookline.data.bookmarks import Bookmark
 from hookline.data.records import Document
 from hookline.errors import InputError
 
@@ -18,28 +21,33 @@ _CUTS = [
 ]
 
 
-class _Piece(NamedTuple):
+class Piece(NamedTuple):
+    """Some of a document's text or ids, or a whole conversation."""
+
     number: int
     document: Document
-    # The end of the previous piece. It is tokenised too and then dropped, because tokenizers treat
-    # the start of a text specially.
-    overlap: str
-    text: str
+    mark: Bookmark
+    """Its `overlap` is tokenised too and then dropped, because tokenizers treat the start of a
+    text specially."""
+    text: str = ""
+    ids: np.ndarray | None = None
+
+    @property
+    def size(self) -> int:
+        spoken = sum(len(message["content"]) for message in self.document.messages or ())
+        return spoken + len(self.text) + (0 if self.ids is None else len(self.ids)) + 64
 
 
-def tokenise(
-    tokenizer: Any, documents: Iterable[tuple[int, Document]]
-) -> Iterator[tuple[int, Document, list[int]]]:
-    """Yield (number, document, ids) for each piece. Even an empty document has one piece."""
-    pieces = (piece for entry in documents for piece in _pieces(*entry))
-    for group in _groups(pieces):
-        texts = [piece.overlap + piece.text for piece in group]
-        for piece, ids in zip(group, _encode(tokenizer, texts), strict=True):
-            if piece.overlap:
-                [seen] = _encode(tokenizer, [piece.overlap])
-                clean = ids[: len(seen)] == seen
-                ids = ids[len(seen) :] if clean else _encode(tokenizer, [piece.text])[0]
-            yield piece.number, piece.document, ids
+def tokenise(tokenizer: Any, pieces: Sequence[Piece]) -> list[np.ndarray]:
+    """The ids of each piece of text."""
+    results, texts = [], [piece.mark.overlap + piece.text for piece in pieces]
+    for piece, ids in zip(pieces, _encode(tokenizer, texts), strict=True):
+        if piece.mark.overlap:
+            [seen] = _encode(tokenizer, [piece.mark.overlap])
+            clean = ids[: len(seen)] == seen
+            ids = ids[len(seen) :] if clean else _encode(tokenizer, [piece.text])[0]
+        results.append(np.array(ids, np.int32))
+    return results
 
 
 def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
@@ -47,29 +55,37 @@ def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     return tokenizer(texts, add_special_tokens=False, **options)["input_ids"]
 
 
-def _pieces(number: int, document: Document) -> Iterator[_Piece]:
-    overlap = rest = ""
+def pieces_of(number: int, document: Document) -> Iterator[Piece]:
+    """Even an empty document has one piece."""
+    mark, rest = document.mark, ""
+    for ids in document.ids or ():
+        # A copy, since the data's owner may reuse its memory before the piece's turn comes.
+        yield Piece(number, document, mark, ids=np.array(ids))
+        mark = mark._replace(at=mark.at + len(ids), tokens=0)
     for chunk in document.chunks:
         rest, start = rest + chunk, 0
         while len(rest) - start > _PIECE:
             matches = (pattern.match(rest, start, start + _PIECE) for pattern in _CUTS)
             stop = next((match.end() for match in matches if match), start + _PIECE)
-            yield _Piece(number, document, overlap, text := rest[start:stop])
-            overlap, start = text[-_OVERLAP:], stop
+            yield Piece(number, document, mark, text := rest[start:stop])
+            at, start = mark.at + len(text), stop
+            spot = document.spot_of(at) if document.spot_of else mark.spot
+            mark = mark._replace(spot=spot, at=at, overlap=text[-_OVERLAP:], tokens=0)
         rest = rest[start:]
-    yield _Piece(number, document, overlap, rest if overlap or rest.strip() else "")
+    if document.ids is None or not mark.at:
+        yield Piece(number, document, mark, rest if mark.overlap or rest.strip() else "")
 
 
-def _groups(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+def groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     """Group the pieces for the tokenizer, whose threads need large groups to keep busy.
 
     Groups start small and grow, so that a request for few tokens does not read much more text.
     """
-    group: list[_Piece] = []
+    group: list[Piece] = []
     size, wanted = 0, _PIECE // 4
     for piece in pieces:
         group.append(piece)
-        size += len(piece.text) + 64
+        size += piece.size
         if size >= wanted:
             yield group
             group, size, wanted = [], 0, min(wanted * 3 // 2, _LARGEST_GROUP)

@@ -49,7 +49,7 @@ def train_sae(
     Under `torchrun` all ranks train it together, and each returns it.
 
     Args:
-        store: A store or its path, a list of those, or a tensor or array of shape (rows, width).
+        store: A store or its path, a list of those, a stream, or a (rows, width) tensor or array.
         config: In place of `latents`, `k` and `architecture`. The default is a TopK autoencoder
             that suits the data.
         rows: How many to train on, over as many epochs as that takes.

@@ -17,6 +17,7 @@ from hookline._tensors import as_tensor
 from hookline.coders import Provenance
 from hookline.coders.config import Source
 from hookline.coders.fitting import Part, stores_of
+from hookline.collection import Stream
 from hookline.errors import HooklineWarning, InputError
 from hookline.feed import Loader
 from hookline.feed.table import Table
@@ -26,10 +27,13 @@ from hookline.store.aligned import joined
 from hookline.store.reader import content_digest, verify_before_use
 from hookline.store.rows import in_both
 from hookline.store.trees import digest
-from hookline.training.rows import Batches, Pair, Position, Site
+from hookline.training.rows import Batches, Pair, Position, Site, count_steps
 from hookline.training.settings import Recipe
+from hookline.training.stream_rows import StreamRows, column_of
 
-Data = Store | PathLike | Sequence[Store | PathLike] | Tensor | np.ndarray | Mapping[str, Any]
+Data = (
+    Store | Stream | PathLike | Sequence[Store | PathLike] | Tensor | np.ndarray | Mapping[str, Any]
+)
 MEMORY_TYPES = {"shared": "continuous", "distributed": "distributed"}
 # Fixed, and not a share of the free memory, so that a run's order is the same on every machine.
 _EXACT_ORDER_BYTES = 4 << 30
@@ -96,6 +100,16 @@ class LoaderRows:
     def __len__(self) -> int:
         return len(self._rows)
 
+    @property
+    def origin(self) -> object:
+        return self
+
+    def steps_for(self, rows: int, batch_size: int) -> int:
+        return count_steps(rows, len(self), batch_size)
+
+    def sketches(self) -> tuple[()]:
+        return ()
+
     def identity(self) -> dict[str, Any]:
         stores, first = self._stores, {name: part.rows for name, part in self._first.items()}
         origins = {(store.provenance.model, store.provenance.revision) for store in stores}
@@ -136,7 +150,13 @@ class LoaderRows:
         for store in self._stores:
             verify_before_use(store, [part.site for part in self._parts if part.store is store])
 
-    def sample(self, count: int, seed: int, layer: int = 0) -> Pair:
+    def sample(
+        self, count: int, seed: int, layer: int = 0, comm: Communicator | None = None
+    ) -> Pair:
+        with (comm or Communicator.alone()).agree():
+            return self._sample(count, seed, layer)
+
+    def _sample(self, count: int, seed: int, layer: int) -> Pair:
         places = np.random.default_rng(seed).choice(len(self), min(len(self), count), replace=False)
         sites = [self.reads[layer], self.writes[layer]] if self.writes else self.reads
         # Several stores may differ in dtype. One is left as it is, which halves the memory.
@@ -166,7 +186,7 @@ class LoaderRows:
             global_batch_size=recipe.batch_size,
             seed=recipe.seed,
             subset=self._rows,
-            order=recipe.order or "auto",
+            order=recipe.order or "auto",  # type: ignore[arg-type]
             # Sites that are joined are copied again, so until then they may stay narrow.
             dtype=None if len(self.reads) > 1 and len(self._parts) == len(names) else torch.float32,
             device=device,
@@ -195,10 +215,15 @@ class LoaderRows:
 
 def rows_of(
     data: Data, reads: Sequence[str | None], writes: Sequence[str] = (), **choices: Any
-) -> LoaderRows:
-    """Sites of stores, which are read one after another, or of tensors. None is the only site."""
+) -> LoaderRows | StreamRows:
+    """Sites of stores (read one after another), a stream or tensors. None is the only site."""
     if not isinstance(first := reads[0], str | None):
         raise InputError(f"site is a {type(first).__name__}. Give a name, and a config as config=.")
+    if isinstance(data, Stream):
+        sides = ([column_of(data, site) for site in side] for side in (reads, writes))
+        return StreamRows(*sides, **choices)
+    if isinstance(data, list | tuple) and any(isinstance(one, Stream) for one in data):
+        raise InputError("Give one stream, not a list. It can read several sources, with mix=.")
     if stores := stores_in(data):
         names = [stores[0].choose_site(site) for site in (*reads, *writes)]
         columns = {name: [Part(store, name, store[name]) for store in stores] for name in names}

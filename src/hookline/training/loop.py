@@ -44,7 +44,7 @@ def check_machine(
     # A run whose coder is there already will only be loaded.
     recipes = [
         recipe
-        for _, recipe, folder in jobs
+        for _, recipe, folder, _ in jobs
         if options.overwrite or not (folder and run_folder.result_in(folder, recipe).exists())
     ]
     return device, kernels, check_room(recipes, jobs[0].folder is None, device, comm)
@@ -53,7 +53,7 @@ def check_machine(
 def train(
     jobs: list[Job], options: Options, comm: Communicator, sweep: Path | None = None
 ) -> list[AnyCoder]:
-    """Each job's coder. Jobs with one source train together. Collective."""
+    """Each job's coder. Jobs whose sources have one origin train together. Collective."""
     with comm.agree():
         device, kernels, room = check_machine(jobs, options, comm)
     comm.check_same([job.recipe.model_dump() for job in jobs], "training settings")
@@ -75,35 +75,53 @@ def train(
         stack.enter_context(explain_out_of_memory("training", f"{REMEDY} Any checkpoint is kept."))
         coders: dict[int, AnyCoder] = {}
         groups: dict[object, dict[int, Record]] = defaultdict(dict)
-        for number, (source, recipe, folder) in enumerate(jobs):
+        saved = dict.fromkeys(job.source for job in jobs if job.folder is not None)
+        sketches = {source: comm.on_first_rank(source.sketches) for source in saved}
+        for number, (source, recipe, folder, _) in enumerate(jobs):
             record = Record(recipe=recipe, kernels=(device.type, kernels.name))
             if folder is not None:
-                record = stack.enter_context(run_folder.owning(folder, record, comm))
+                new = record.model_copy(update={"sketches": sketches[source]})
+                record = stack.enter_context(run_folder.owning(folder, new, comm))
+                _refuse_other_rows(folder, record, new)
             if folder is not None and record.finished:
                 say(f"{folder} is already trained.")
                 coders[number] = load_finished(folder, record.recipe, device, comm)
             else:
-                groups[id(source), record.recipe.order][number] = record
+                groups[source.origin, record.recipe.order][number] = record
         for records in groups.values():
             with ExitStack() as logs:
                 runs = [
                     Run(jobs[number], record, options, device, comm, logs)
                     for number, record in records.items()
                 ]
-                _feed(runs, jobs[next(iter(records))].source, device, room, comm)
+                _feed(runs, [jobs[number].source for number in records], device, room, comm)
             coders |= {number: runs.pop(0).finish() for number in records}
         return [coders[number] for number in range(len(jobs))]
 
 
+def _refuse_other_rows(folder: Path, before: Record, now: Record) -> None:
+    for old, new in zip(before.sketches, now.sketches, strict=True):
+        if sites := new.changed_sites(old):
+            raise run_folder.occupied(
+                folder,
+                f"a run for which the model gave other rows at {min(sites)}, though its weights "
+                "are the same (is it being steered or edited, or was it then?)",
+            )
+
+
 def _feed(
-    runs: list[Run], source: RowSource, device: torch.device, room: int, comm: Communicator
+    runs: list[Run], sources: list[RowSource], device: torch.device, room: int, comm: Communicator
 ) -> None:
     """Read from where the hindmost run stands. Rows, batch size and seed are common to all."""
-    recipe = runs[0].recipe
+    recipe, graphs = runs[0].recipe, Graphs()
     after = min((run.position for run in runs), key=lambda position: position.step)
-    batches, graphs = source.batches(recipe, after, device, room, comm), Graphs()
-    with closing(batches), progress("Training", recipe.steps, after.step) as advance:
-        for batch in batches:
-            for run in runs:
-                run.advance(graphs, *batch)
+    with ExitStack() as stack, progress("Training", recipe.steps, after.step) as advance:
+        readers = {
+            source: stack.enter_context(closing(source.batches(recipe, after, device, room, comm)))
+            for source in dict.fromkeys(sources)
+        }
+        for batches in zip(*readers.values(), strict=True):
+            by_source = dict(zip(readers, batches, strict=True))
+            for run, source in zip(runs, sources, strict=True):
+                run.advance(graphs, *by_source[source])
             advance(1)

@@ -50,14 +50,15 @@ class Monitor:
         if not sums["squared_error"] <= _DIVERGED * max(sums["variance"], usual_variance):
             raise diverged(recipe, f"at step {step} the error is {fvu:.3g} times the variance")
         self._full_share += 0.1 * (sums["full_rows"] / n_rows - self._full_share)
-        if step in (1, recipe.steps) or step % -(-recipe.steps // _MOST_LOGGED_STEPS) == 0:
+        last = position.last_step(recipe)
+        if step in (1, last) or step % -(-last // _MOST_LOGGED_STEPS) == 0:
             figures = {
                 "step": step,
                 "rows": position.rows,
                 "fvu": fvu,
                 "l0": sums["active"] / n_rows,
                 "dead_fraction": sums["dead"] / recipe.config.n_learned_features,
-                "learning_rate": recipe.rate_at(step),
+                "learning_rate": position.rate(recipe),
             }
             for log in self._logs:
                 log(figures)

@@ -14,12 +14,12 @@ from hookline.coders import Coder, CoderConfig, Provenance
 from hookline.coders.applying import as_coder, check_origin, check_pooling
 from hookline.coders.formats.checkpoint import Layer
 from hookline.coders.kinds import blocks_of
+from hookline.collection import Stream
 from hookline.errors import InputError
-from hookline.store import Store
 from hookline.store.trees import digest
 from hookline.training.loader_rows import MEMORY_TYPES, Data, rows_of, stores_in
 from hookline.training.metrics import Destination, check_destinations
-from hookline.training.rows import RowSource, Site, count_steps
+from hookline.training.rows import RowSource, Site
 from hookline.training.settings import Recipe, Tuning
 from hookline.training.shapes import Shape, config_class, configs_for, power_of_two
 from hookline.training.sparsity import SPARSITIES
@@ -92,12 +92,23 @@ class Options:
     def open_rows(self, data: Data, site: str | None) -> RowSource:
         """An SAE's rows."""
         stores = stores_in(data)
-        if site is None and stores and self.trained:
-            site = next((s for s in stores[0].sites if s == self.trained[0].provenance.site), None)
-        return rows_of(stores or data, [site], **self.row_choices(stores))
+        if site is None and self.trained:
+            sites = stores[0].sites if stores else data.sites if isinstance(data, Stream) else []
+            site = next((s for s in sites if s == self.trained[0].provenance.site), None)
+        return rows_of(stores or data, [site], **self.row_choices(stores or data))
 
-    def row_choices(self, stores: Sequence[Store]) -> dict[str, Any]:
-        """The keywords of `LoaderRows`."""
+    def row_choices(self, data: Any) -> dict[str, Any]:
+        """The keywords of `StreamRows` for a stream, and else of `LoaderRows`."""
+        if isinstance(data, Stream):
+            if self.holdout != Options.holdout:
+                raise InputError("A stream holds out its own rows. Give held_out= to hl.stream.")
+            if self.subset is not None or self.memory or (self.tuning and self.tuning.order):
+                raise InputError(
+                    "subset, memory and order are for stored rows, and a stream has only its "
+                    "buffer. Leave them out."
+                )
+            return {"rows": self.rows, "seed": self.seed}
+        stores = stores_in(data)
         if not stores and self.holdout not in (0, Options.holdout):
             raise InputError("Nothing of a tensor is held out. Pass only its rows to train on.")
         choices = {name: getattr(self, name) for name in ("subset", "holdout", "seed", "memory")}
@@ -106,7 +117,8 @@ class Options:
                 check_pooling(coder, store)
             origin = coder.provenance
             # Any other split would hold out rows that the coder has been trained on already.
-            if self.holdout and any(origin.trained_on(store.fingerprint) for store in stores):
+            has_seen = origin.holdout != 1 and any(origin.trained_on(s.fingerprint) for s in stores)
+            if self.holdout and has_seen:
                 choices |= {"holdout": origin.holdout or 0, "seed": origin.seed or 0}
                 if self.holdout not in (Options.holdout, origin.holdout):
                     raise InputError(
@@ -145,7 +157,7 @@ def make_recipe(
     rows = options.rows or max(available, min(_ENOUGH_ROWS, _MOST_EPOCHS * available))
     # A short run gains more from further steps than from larger ones.
     batch_size = min(options.batch_size or power_of_two(rows**0.5, 32, 4096), available)
-    steps = count_steps(rows, available, batch_size)
+    steps = source.steps_for(rows, batch_size)
     # Higher for narrow inputs, whose weights are larger, and lower for long runs.
     rate = 4e-3 * (768 / max(configs[0].n_input_features, 48)) ** 0.5 * min(1, (500 / steps) ** 0.5)
     rate /= 10 if trained else 1

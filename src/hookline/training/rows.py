@@ -9,10 +9,25 @@ from torch import Tensor
 
 from hookline.coders.coder import as_read
 from hookline.coders.config import spans
+from hookline.collection.comparing import Sketch
 from hookline.feed.state import State as LoaderState
 from hookline.parallel import Communicator
 from hookline.store.aligned import joined
 from hookline.training.settings import Recipe
+
+
+class InStream(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """The buffer that a run on a stream has come to."""
+
+    places: list[Any]
+    """For each stream, the `Place` of the buffer's first row."""
+    length: pydantic.PositiveInt
+    """The rows in an epoch, as far as that is known."""
+    epoch: pydantic.NonNegativeInt = 0
+    first_row: pydantic.NonNegativeInt = 0
+    used: pydantic.NonNegativeInt = 0
+    checksum: str | None = None
+    """Of the buffer's tokens."""
 
 
 class Position(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -21,10 +36,23 @@ class Position(pydantic.BaseModel, frozen=True, extra="forbid"):
     step: int = 0
     rows: int = 0
     loader: dict[str, Any] | None = None
+    stream: InStream | None = None
+    cooling: tuple[int, int] | None = None
+    """If the data has ended early: the step at which that was seen, and the run's last step."""
+
+    def last_step(self, recipe: Recipe) -> int:
+        return self.cooling[1] if self.cooling else recipe.steps
+
+    def rate(self, recipe: Recipe) -> float:
+        """The learning rate of the step that leads here."""
+        if self.cooling is None:
+            return recipe.rate_at(self.step)
+        seen, last = self.cooling
+        return recipe.rate_at(self.step) * (last - self.step + 1) / (last - seen)
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.step or self.loader:
+        if (self.step and not self.stream) or self.loader:
             loader = LoaderState.model_validate(self.loader)
             batch = max(1, loader.global_batch_size)
             rows = loader.epoch * loader.rows + min(loader.step * batch, loader.rows)
@@ -80,7 +108,7 @@ class Site(NamedTuple):
 
 
 class RowSource(Protocol):
-    """A store implements this, and so do tensors."""
+    """Stores, tensors and streams implement this."""
 
     total: int
     """The rows, with those that are held out."""
@@ -89,8 +117,15 @@ class RowSource(Protocol):
     writes: list[Site]
     """What is predicted from each of `reads`. It is empty if those are reconstructed."""
 
+    @property
+    def origin(self) -> object:
+        """Sources that have one origin are read in one pass."""
+
     def __len__(self) -> int:
         """The rows to train on."""
+
+    def steps_for(self, rows: int, batch_size: int) -> int:
+        """The number of batches in a run of `rows`."""
 
     def identity(self) -> dict[str, Any]:
         """The fields of a `Recipe` that say which rows these are, and which are held out."""
@@ -98,8 +133,16 @@ class RowSource(Protocol):
     def verify(self) -> None:
         """Raise if the rows are damaged."""
 
-    def sample(self, count: int, seed: int, layer: int = 0) -> Pair:
-        """Up to `count` of a layer's training rows at random, in any dtype, alike on all ranks."""
+    def sketches(self) -> tuple[Sketch, ...]:
+        """For rows that no checksum can identify, since they are computed anew each time."""
+
+    def sample(
+        self, count: int, seed: int, layer: int = 0, comm: Communicator | None = None
+    ) -> Pair:
+        """Up to `count` of a layer's training rows at random, in any dtype, alike on all ranks.
+
+        With `comm` it is collective.
+        """
 
     def batches(
         self, recipe: Recipe, after: Position, device: torch.device, room: int, comm: Communicator

@@ -39,6 +39,8 @@ class Job(NamedTuple):
     source: RowSource
     recipe: Recipe
     folder: Path | None
+    options: Options | None = None
+    """In place of the call's, for a layer that starts from a coder of its own."""
 
 
 class Run:
@@ -54,7 +56,7 @@ class Run:
         stack: ExitStack,
     ) -> None:
         self.recipe = recipe = record.recipe
-        config, folder = recipe.config, job.folder
+        config, folder, options = recipe.config, job.folder, job.options or options
         say(_announcement(recipe))
         self._record, self._folder, self._device, self._comm = record, folder, device, comm
         self._labels = [dict(block.labels) for block in options.trained]
@@ -98,8 +100,7 @@ class Run:
         weights = None if trained is None else weights_by_block(trained)
         # The last layer comes first, since the others write in its units.
         for layer, recipe in reversed(list(enumerate(self.recipe.layers()))):
-            with self._comm.agree():
-                sample = source.sample(count, recipe.seed, layer).as_read(recipe)
+            sample = source.sample(count, recipe.seed, layer, self._comm).as_read(recipe)
             for number, part in enumerate(sample.components()):
                 block, *later = self.steps[number].blocks[layer:]
                 start(block, part, weights[number + layer] if weights else None, later)
@@ -108,15 +109,16 @@ class Run:
         self, graphs: Graphs, rows: Pair, rows_by_rank: list[int], position: Position
     ) -> None:
         """Learn from the batch that leads to `position`, unless a checkpoint already has."""
-        number, last = position.step, self.recipe.steps
+        number, last = position.step, position.last_step(self.recipe)
         if number <= self.position.step:
             return
         sums, rows = [], rows.as_read(self.recipe)
         for step, part in zip(self.steps, rows.components(), strict=True):
             with step.kernels.taking_cores():
-                step.schedule(number)
+                step.schedule(number, position.rate(self.recipe))
                 sums.append(graphs.take(step, part, rows_by_rank))
-                step.restart_latents(number)
+                if not position.cooling:
+                    step.restart_latents(number)
         self.position = position
         self._monitor.add(position, sum(rows_by_rank), torch.stack(sums))
 

@@ -15,6 +15,7 @@ from hookline.coders import AnyCoder
 from hookline.coders.formats import checkpoint, label_files, native, sets
 from hookline.coders.formats.checkpoint import RUN_RECORD, committed
 from hookline.coders.kinds import blocks_of, of_its_kind
+from hookline.collection.comparing import Sketch
 from hookline.errors import DamagedFileError, InputError
 from hookline.parallel import Communicator
 from hookline.training.metrics import METRICS
@@ -32,6 +33,8 @@ class Record(pydantic.BaseModel, frozen=True, extra="forbid"):
     """What checkpoints know the run by. It is stored, so that new fields cannot change it."""
     kernels: tuple[str, str] | None = None
     """The kind of device and the back end that the run began on."""
+    sketches: tuple[Sketch, ...] = ()
+    """Of the first rows of each stream that the run reads."""
     finished: bool = False
 
     def checksum_of_recipe(self) -> str:

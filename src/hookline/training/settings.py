@@ -126,7 +126,9 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
     tuning: Tuning = Tuning(betas=(0.7, 0.999), warm_up=0.02, decay=0.5, outlier_factor=None)
     writes: str | None = None
     """The column to predict, if that is not the one that the coder reads."""
-    order: Order | None = None
+    order: Order | Literal["buffered"] | None = None
+    stream: dict[str, Any] = {}
+    """The options of the stream that gives the rows, if one does."""
     rows_checksum: str | None = None
     subset_checksum: str | None = None
     own_seed: int | None = None
@@ -242,7 +244,8 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
         ]
 
     def _by_name(self) -> dict[str, object]:
-        own = self.model_dump(exclude={"config", "provenance", "tuning", "later"})
+        own = self.model_dump(exclude={"config", "provenance", "tuning", "later", "stream"})
+        own |= {f"the stream's {name}": value for name, value in self.stream.items()}
         own["later_layers"] = [layer.provenance.site for layer in self.later]
         return self.config.model_dump() | self.provenance.model_dump() | own | _named(self.tuning)
 

@@ -1,5 +1,6 @@
 """Choosing a coder's config: from a caller's words, the rows, or the coder to start from."""
 
+import fnmatch
 import math
 import re
 from collections.abc import Sequence
@@ -13,11 +14,13 @@ from hookline._arguments import as_list, optional_whole_number
 from hookline.coders import Coder, CoderConfig, SparseAutoencoderConfig
 from hookline.coders.architectures import architecture_named
 from hookline.coders.config import CrosscoderConfig, TranscoderConfig
+from hookline.collection import Stream
 from hookline.errors import InputError
 from hookline.store.reader import matching_columns
 from hookline.training.loader_rows import Data, rows_of, stores_in
 from hookline.training.rows import RowSource
 from hookline.training.settings import default_k
+from hookline.training.stream_rows import column_of
 
 Plan = tuple[str | None, SparseAutoencoderConfig | None]
 """A site and a config. Either may be left to its default."""
@@ -160,6 +163,12 @@ def plan_sweep(
     columns: Sequence[str] = as_list(sites or "rows")
     if stores := stores_in(store):
         columns = matching_columns(stores[0], as_list(sites or ())) or [stores[0].choose_site(None)]
+    elif isinstance(store, Stream):
+        patterns = as_list(sites) or [None]
+        found = (
+            (p and fnmatch.filter(store.sites, p)) or [column_of(store, p).site] for p in patterns
+        )
+        columns = [site for matches in found for site in matches]
     plans: dict[str, Plan] = {}
     for site, architecture, width, k in product(
         columns,

@@ -71,10 +71,10 @@ class Step:
         one = states[0].lengths.new_ones(())
         self.adam = Adam(one, one.clone(), *recipe.tuning.betas)
 
-    def schedule(self, number: int) -> None:
-        """Set Adam for step `number`, counted from 1."""
+    def schedule(self, number: int, rate: float | None = None) -> None:
+        """Set Adam for step `number`, counted from 1. `rate` defaults to the recipe's."""
         root = (1 - self.adam.beta2**number) ** 0.5
-        rate = self.recipe.rate_at(number) * root / (1 - self.adam.beta1**number)
+        rate = (rate or self.recipe.rate_at(number)) * root / (1 - self.adam.beta1**number)
         self.adam.rate.fill_(min(rate, torch.finfo(torch.float32).max))
         self.adam.epsilon.fill_(self.recipe.tuning.epsilon * root)
 

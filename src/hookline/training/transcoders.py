@@ -11,6 +11,7 @@ from hookline.coders import Transcoder, Transcoders
 from hookline.coders.config import TranscoderConfig
 from hookline.coders.fitting import spelt_as_in
 from hookline.coders.formats import sets
+from hookline.collection import Stream
 from hookline.errors import InputError
 from hookline.models.mlps import pairs_among
 from hookline.parallel import get_global_communicator
@@ -43,7 +44,7 @@ def train_transcoder(
     """Train a transcoder that predicts the site `writes` from the site `reads`, of any widths.
 
     Args:
-        store: A store or its path, a list of those, or a dict of tensors by site.
+        store: A store or its path, a list of those, a stream, or a dict of tensors by site.
         reads: This and `writes` default to the sites of `start_from`, or of the store's only MLP.
         skip: Whether a linear map of the input is added to the prediction. By default it is not.
         options: Those of `train_sae`, whose other arguments mean the same here.
@@ -88,7 +89,8 @@ def train_transcoders(
 
     Args:
         cross_layer: Whether each layer's latents also write to all later layers. All layers then
-            train together. By default they do not, and one layer trains after another.
+            train together. By default they do not, and one layer trains after another, or
+            from a stream all at once.
         pairs: The site to read and the site to predict for each layer, in order, in place of the
             store's MLPs.
         latents: For each layer, as `k` is.
@@ -118,13 +120,15 @@ def train_transcoders(
                 _job(data, [pair], own, shape, root and sets.layer_folder(root, number))
                 for number, (pair, own) in enumerate(zip(chosen, each, strict=True))
             ]
-            for job in jobs:
-                check_machine([job], settings, comm)
+            # A stream's layers train at once, since the model would otherwise run for each.
+            turns = [jobs] if isinstance(data, Stream) else [[job] for job in jobs]
+            for turn in turns:
+                check_machine(turn, settings, comm)
     if together:
         return train(jobs, settings, comm)[0]  # type: ignore[return-value]
     if root is not None:
         comm.on_first_rank(lambda: _claim(root, jobs, settings.overwrite))
-    layers: list[Any] = [train([job], own, comm)[0] for job, own in zip(jobs, each, strict=True)]
+    layers: list[Any] = [layer for turn in turns for layer in train(turn, each[0], comm)]
     if root is not None:
         comm.on_first_rank(
             lambda: None if sets.is_described(root) else sets.describe(root, len(layers))
@@ -162,13 +166,15 @@ def _job(
     reads, writes = ([spelt_as_in(names, pair[side]) for pair in pairs] for side in (0, 1))
     if same := [read for read, written in zip(reads, writes, strict=True) if read == written]:
         raise InputError(f"{same[0]!r} is both read and predicted, as by an SAE. Use train_sae.")
-    source = rows_of(data, reads, writes, **options.row_choices(stores_in(data)))
-    return Job(source, make_recipe(source, config, options, shape), folder)
+    source = rows_of(data, reads, writes, **options.row_choices(data))
+    return Job(source, make_recipe(source, config, options, shape), folder, options)
 
 
 def _sites_in(data: Any) -> list[str]:
     if stores := stores_in(data):
         return list(stores[0].sites)
+    if isinstance(data, Stream):
+        return data.sites
     if not isinstance(data, Mapping):
         raise InputError(
             f"A transcoder needs two named sites, which a {type(data).__name__} does not have. "
