@@ -1,6 +1,8 @@
 """Small stores, and ways to damage their files."""
 
 import json
+import shutil
+from pathlib import Path
 
 import torch
 
@@ -41,3 +43,27 @@ def reseal(path, change):
     del fields["checksum"]
     change(fields)
     path.write_text(json.dumps({**fields, "checksum": json_checksum(fields)}))
+
+
+def as_version_1(path):
+    """Take from a finished store all that version 1 of the format lacked."""
+
+    def strip(fields):
+        fields["version"] = 1
+        fields.pop("documents_checksum", None)
+        for shard in fields.get("shards") or [fields["shard"]]:
+            del shard["blocks_checksum"]
+
+    for file in (path / "manifest.json", *(path / "records").iterdir()):
+        reseal(file, strip)
+    shutil.rmtree(path / "checksums")
+    (path / "documents.bin").unlink(missing_ok=True)
+    return path
+
+
+def upload(folder, bucket, proxy):
+    """Copy a folder as another program would, and return its URL."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        key = f"{bucket.removeprefix('s3:/')}/{file.relative_to(folder.parent)}"
+        assert proxy.directly("PUT", key, file.read_bytes())[0] == 200
+    return f"{bucket}/{folder.name}"

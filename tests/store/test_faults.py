@@ -67,9 +67,13 @@ def test_damage_after_opening_is_an_error_and_never_a_crash(store, damage):
     column = store["x"]
     column.gather(range(40))
     damage(column.files[1])
-    for index in ([15], slice(5, 25)):
+    with pytest.raises(DamagedFileError, match=column.files[1].name):
+        column[5:25]
+    if damage is os.unlink:  # A file lives on for as long as it is mapped.
+        assert torch.equal(column[15], ROWS[15])
+    else:
         with pytest.raises(DamagedFileError, match=column.files[1].name):
-            column[index]
+            column[15]
 
 
 @pytest.mark.parametrize(

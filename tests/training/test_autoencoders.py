@@ -9,7 +9,6 @@ import torch
 import hookline as hl
 from hookline.coders import architectures
 from hookline.errors import InputError, MissingExtraError
-from hookline.store import reader
 from hookline.training import loader_rows, sparsity
 from tests.training import planted
 
@@ -200,15 +199,11 @@ def test_divergence_is_an_error_and_saves_no_autoencoder(store, tmp_path, archit
 
 
 @pytest.mark.parametrize("sample_rows", [8, 1000], ids=["in a batch", "in the sample"])
-def test_a_nan_in_the_rows_is_an_error(tmp_path, monkeypatch, sample_rows):
-    (file,) = planted.store(tmp_path / "store", x=planted.rows(500))["x"].files
-    with file.open("r+b") as shard:
-        shard.write(b"\xff" * 4)
-    monkeypatch.setattr(reader, "VERIFIED_BEFORE_USE_BYTES", 0)  # as for a large store
+def test_a_nan_in_the_rows_is_an_error(sample_rows):
+    rows = planted.rows(500)
+    rows[0, 0] = torch.nan
     with pytest.raises(InputError, match="NaN"):
-        hl.train_sae(
-            tmp_path / "store", holdout=0, tuning=hl.Tuning(sample_rows=sample_rows), **SHORT
-        )
+        hl.train_sae(rows, tuning=hl.Tuning(sample_rows=sample_rows), **SHORT)
 
 
 def test_a_sweep_reads_each_site_once_and_equals_separate_runs(store, tmp_path, monkeypatch):

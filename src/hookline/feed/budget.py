@@ -14,6 +14,8 @@ from hookline.parallel import Communicator
 DEFAULT_BUDGET = 2 << 30
 # Larger blocks are read faster, and smaller ones mix better.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 64 << 10, 128 << 10
+# In a bucket a block is a request, so blocks grow for as long as a window still has this many.
+_BLOCKS_FROM_A_BUCKET, _LARGEST_REQUEST = 256, 4 << 20
 # Ranks that cannot talk to each other may not go by their machines, which can differ.
 _EXACT_ON_ANY_MACHINE = 8 << 30
 
@@ -31,9 +33,17 @@ def choose_strategy(
     table: Table, order: str, limit: int, budget: int | None, batch: int
 ) -> Strategy:
     """`batch` is the number of rows per step that `budget` has to serve."""
+    size = len(table.rows) * table.stored_row_bytes
+    if table.is_remote and not table.is_resident:
+        # Every rank would download all rows and hold a copy, where on a disk they share a cache.
+        limit = budget or DEFAULT_BUDGET
+        if order == "exact" and budget is not None and size > budget:
+            raise InputError(
+                f"The exact order holds rows from a bucket in memory, and {format_bytes(size)} "
+                f"exceed the memory budget of {format_bytes(budget)}. Raise it, or drop order=."
+            )
     if order == "auto":
-        fits = table.is_resident or len(table.rows) * _row_bytes(table) <= limit
-        order = "exact" if fits else "blocked"
+        order = "exact" if table.is_resident or size <= limit else "blocked"
     if order == "exact":
         return Strategy("exact")
     if table.is_resident:
@@ -45,7 +55,7 @@ def choose_strategy(
     # A block with fewer rows than the window has steps seldom gives one batch two of them.
     if budget is None:
         # With many wide columns, blocks shrink before the window outgrows the default budget.
-        of_all_columns = -(-_SMALLEST_BLOCK // _row_bytes(table))
+        of_all_columns = -(-_SMALLEST_BLOCK // table.stored_row_bytes)
         smallest = min(smallest, max(of_all_columns, steps * 2 // 3))
         steps = max(steps, math.ceil(smallest * 3 / 2))
     elif steps < 1:
@@ -54,7 +64,17 @@ def choose_strategy(
             f"A memory budget of {format_bytes(budget)} cannot hold batches of {batch:,} of these "
             f"rows. Give memory_budget={needed:_} (far more, to mix well), or smaller batches."
         )
-    return Strategy("blocked", min(max(smallest, steps * 2 // 3), largest), steps)
+    block = min(max(smallest, steps * 2 // 3), largest)
+    if table.is_remote:
+        window = min(steps * batch, len(table.rows))
+        block = max(block, min(window // _BLOCKS_FROM_A_BUCKET, _rows_in(table, _LARGEST_REQUEST)))
+    return Strategy("blocked", block, steps)
+
+
+def may_hold(table: Table, budget: int | None, world_size: int) -> bool:
+    """Whether rows from a disk may be copied to memory. The ranks' copies share the default."""
+    size = len(table.rows) * table.stored_row_bytes
+    return size <= min(budget or DEFAULT_BUDGET // world_size, available_memory() // 2) * 4 // 5
 
 
 def memory_needed(table: Table, strategy: Strategy, schedule: Schedule) -> int:
@@ -62,24 +82,21 @@ def memory_needed(table: Table, strategy: Strategy, schedule: Schedule) -> int:
     if table.is_resident or strategy.order == "sequential":
         return 0
     if strategy.order == "exact":
-        return schedule.rows * _row_bytes(table)
+        return schedule.rows * table.stored_row_bytes
     per_step, besides = _costs(table, min(len(schedule.slots), schedule.rows))
     return min(strategy.window_steps, schedule.full_steps) * per_step + besides
 
 
-def check_window_fits(table: Table, strategy: Strategy, schedule: Schedule) -> None:
-    """The default window goes by the batch, not the machine, and the kernel would just kill us."""
+def check_fits(table: Table, strategy: Strategy, schedule: Schedule) -> None:
+    """What is held by default goes by the rows, not the machine, and the kernel would kill us."""
     needed = memory_needed(table, strategy, schedule)
-    if strategy.order == "blocked" and needed > (free := available_memory()):
+    if (strategy.order == "blocked" or table.is_remote) and needed > (free := available_memory()):
         raise InputError(
-            f"Shuffling these rows from the disk in batches of {len(schedule.slots):,} needs "
-            f"{format_bytes(needed)} of memory, and {format_bytes(free)} is free. "
-            "Use smaller batches, or give the Loader a memory_budget."
+            f"Shuffling these rows in batches of {len(schedule.slots):,} needs "
+            f"{format_bytes(needed)} of memory, and {format_bytes(free)} is free. Use "
+            + ("smaller batches" if strategy.order == "blocked" else "the blocked order")
+            + ", or give the Loader a memory_budget."
         )
-
-
-def _row_bytes(table: Table) -> int:
-    return sum(column.row_bytes for column in table.stored.values())
 
 
 def _rows_in(table: Table, size: int) -> int:
@@ -88,10 +105,10 @@ def _rows_in(table: Table, size: int) -> int:
 
 def _costs(table: Table, batch: int) -> tuple[int, int]:
     """Bytes for each step of the two windows, and for the batches that are on their way."""
-    stored = max(1, batch * _row_bytes(table))
+    stored = max(1, batch * table.stored_row_bytes)
     decoded = batch * sum(column.decoded_bytes for column in table.stored.values())
     # Two batches are with the consumer, and one is the epoch's short last one.
     on_their_way = (BATCHES_AHEAD + 3) * (stored + decoded)
     # A window also holds a spare row per slot, and the rest of its first and last blocks.
-    edges = stored + 2 * _rows_in(table, _LARGEST_BLOCK) * _row_bytes(table)
+    edges = stored + 2 * _rows_in(table, _LARGEST_BLOCK) * table.stored_row_bytes
     return 2 * stored, on_their_way + 2 * edges

@@ -112,6 +112,8 @@ class Loader(IterableDataset[Any]):
         self._table = Table(store, columns, subset, dtype, loaded)
         self._delivery = _delivery(self._table, self._device)
         self._kept: KeptRows | None = None
+        self._held: reading.HeldRows | None = None
+        self._has_run_an_epoch = False
         self._schedule = Schedule(
             len(self._table.rows), batch, rank, world_size, LastBatchPolicy(last_batch_policy)
         )
@@ -130,7 +132,7 @@ class Loader(IterableDataset[Any]):
             if keep:
                 self.keep_on_device()
             elif self._budget is None:
-                budget.check_window_fits(self._table, self._strategy, self._schedule)
+                budget.check_fits(self._table, self._strategy, self._schedule)
 
     @property
     def batch_size(self) -> int:
@@ -242,8 +244,8 @@ class Loader(IterableDataset[Any]):
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         epoch, step = self._next_pass.claim(worker, workers)
         self._progress = _Progress(epoch, step, upcoming=(epoch + 1, 0))
-        if self.order == "blocked":
-            # Each worker would hold and read every window, so the first one does it all.
+        if self.order == "blocked" or (self.order == "exact" and self._table.is_remote):
+            # Each worker would read and hold all the same rows, so the first one does it all.
             steps = range(len(self) if worker else step, len(self))
         else:
             steps = range(step + worker, len(self), workers)
@@ -263,6 +265,7 @@ class Loader(IterableDataset[Any]):
                 for batch in batches:
                     progress.step += 1
                     yield batch if self._table.as_dict else next(iter(batch.values()))
+            self._has_run_an_epoch = True
         progress.epoch, progress.step = progress.epoch + 1, 0
 
     def _read(self, epoch: int, steps: range) -> Generator[BatchColumns, None, None]:
@@ -272,7 +275,18 @@ class Loader(IterableDataset[Any]):
             return (kept.batch(positions) for positions in schedule.batches(steps, order))
         if isinstance(order, BlockedOrder) and not table.is_resident:
             return reading.by_windows(table, schedule, order, steps, delivery)
+        if self.order == "exact" and (self._held or self._is_worth_holding()):
+            self._held = self._held or reading.HeldRows(table)
+            return self._held.batches(schedule, order, steps, delivery)
         return reading.by_rows(table, schedule, order, steps, delivery, self.order == "exact")
+
+    def _is_worth_holding(self) -> bool:
+        """A bucket is too slow for scattered rows. From a disk, a copy pays only when reused."""
+        table = self._table
+        if table.is_resident or table.is_remote:
+            return not table.is_resident
+        is_reused = self._has_run_an_epoch and get_worker_info() is None
+        return is_reused and budget.may_hold(table, self._budget, self._schedule.world_size)
 
 
 def _delivery(table: Table, device: torch.device | None) -> Delivery:

@@ -65,6 +65,8 @@ class Schedule:
         return (self.full_steps * self.batch + np.arange(slots.start, slots.stop)) % self.rows
 
     def batches(self, steps: range, find: Callable[[Indices], Indices]) -> Iterator[Indices]:
-        yield from self.full_batches(range(steps.start, self.full_steps, steps.step), find)
+        yield from self.full_batches(
+            range(steps.start, min(steps.stop, self.full_steps), steps.step), find
+        )
         if self.full_steps in steps:
             yield find(self.last_places())

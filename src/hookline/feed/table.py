@@ -16,6 +16,7 @@ from hookline.errors import InputError
 from hookline.feed.columns import ResidentColumn, StoredColumn, output_dtype
 from hookline.memory import WholeMemoryTensor
 from hookline.store import Column, Rows, Store, as_store
+from hookline.store.column import is_remote
 from hookline.store.rows import as_rows
 
 Resident = torch.Tensor | WholeMemoryTensor
@@ -70,6 +71,15 @@ class Table:
     @property
     def is_resident(self) -> bool:
         return len(self.stored) < len(self.columns)
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether any rows are in a bucket."""
+        return any(is_remote(part) for column in self.stored.values() for part in column.parts)
+
+    @property
+    def stored_row_bytes(self) -> int:
+        return sum(column.row_bytes for column in self.stored.values())
 
     @property
     def is_collective(self) -> bool:

@@ -1,7 +1,7 @@
 """pytorch_probing's format: one `.pt` file per batch, and `info.json`."""
 
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from hookline._tensors import as_bytes, load_pickled
 from hookline.errors import DamagedFileError, InputError
 from hookline.store.codecs import plan_columns
 from hookline.store.manifest import ColumnSpec, Manifest, Provenance, Shard
-from hookline.store.mapping import MOST_MAPPED_SHARDS, spans
+from hookline.store.mapping import MOST_MAPPED_SHARDS
 from hookline.store.trees import digest, is_texts, leaves, map_leaves
+from hookline.store.units import spans
 from hookline.store.watch import Watch
 
 INFO = "info.json"
@@ -76,6 +77,7 @@ class Chunks:
         self.watch = Watch(root / INFO)
         self.root, self.info = root, read_json(root / INFO, Info, _REMEDY)
         self.parts = [OUTPUTS, *(part for part in EXTRAS if getattr(self.info, f"has_{part}"))]
+        self.verified: set[int] = set()
         self.load = lru_cache(MOST_MAPPED_SHARDS)(self._load)
         counts = [self._count(number) for number in range(self.info.n_chunk)]
         self.starts = np.cumsum([0, *counts], dtype=np.int64)
@@ -90,6 +92,13 @@ class Chunks:
 
     def path(self, number: int) -> Path:
         return self.root / f"{number}.pt"
+
+    def verify(self, numbers: Iterable[int]) -> None:
+        """Compare these chunks with their archives' checksums, unless that has been done."""
+        new = sorted(set(numbers) - self.verified)
+        if damaged := [str(path) for path in map(self.path, new) if not _intact(path)]:
+            raise DamagedFileError(f"These chunks are damaged: {', '.join(damaged)}. {_REMEDY}")
+        self.verified.update(new)
 
     def _load(self, number: int) -> dict[str, Any]:
         try:
@@ -138,15 +147,13 @@ class ChunkFolder:
     def check_sizes(self) -> None:
         """Nothing is left to check: opening the folder has loaded every chunk."""
 
-    def bytes_to_verify(self, columns: Collection[ColumnSpec]) -> int:
-        return self.manifest.rows * sum(column.row_bytes for column in self.manifest.columns)
-
-    def verify_columns(self, columns: Collection[ColumnSpec]) -> None:
-        self.verify()
+    def verify_early(self, columns: Collection[ColumnSpec], most_bytes: int) -> None:
+        if self.manifest.rows * sum(one.row_bytes for one in self.manifest.columns) <= most_bytes:
+            self.verify()
 
     def verify(self) -> None:
-        if damaged := [str(path) for path in self._paths if not _intact(path)]:
-            raise DamagedFileError(f"These chunks are damaged: {', '.join(damaged)}. {_REMEDY}")
+        self._chunks.verified.clear()
+        self._chunks.verify(range(len(self._paths)))
 
 
 def _describe(chunks: Chunks) -> Manifest:
@@ -183,11 +190,14 @@ def _describe(chunks: Chunks) -> Manifest:
 class ChunkRows:
     """One column of a folder of chunks, as bytes."""
 
+    is_remote = False
+
     def __init__(self, chunks: Chunks, name: str) -> None:
         self._chunks, self._name = chunks, name
         self.files = [chunks.path(int(number)) for number in np.flatnonzero(np.diff(chunks.starts))]
 
     def _bytes(self, number: int, rows: slice | torch.Tensor) -> torch.Tensor:
+        self._chunks.verify([number])
         chosen = self._chunks.columns(number)[self._name][rows]
         return as_bytes(chosen).view(len(chosen), -1)
 
@@ -195,14 +205,12 @@ class ChunkRows:
         for number, within, target in spans(self._chunks.starts, start, stop):
             out[target] = self._bytes(number, within)
 
-    def gather(self, indices: np.ndarray, out: torch.Tensor) -> None:
+    def gather(self, indices: np.ndarray, out: torch.Tensor, mapped: bool) -> None:
         numbers = np.searchsorted(self._chunks.starts, indices, side="right") - 1
         for number in np.unique(numbers).tolist():
             places = np.flatnonzero(numbers == number)
             within = torch.from_numpy(indices[places] - self._chunks.starts[number])
             out[places] = self._bytes(number, within)
-
-    read_rows = gather
 
 
 def has_samples(leaf: Any) -> bool:

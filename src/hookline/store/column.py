@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 import torch
 
+from hookline._tensors import as_bytes
 from hookline.errors import InputError
 from hookline.store.codecs import Codec
 from hookline.store.manifest import ColumnSpec
@@ -20,18 +21,20 @@ if TYPE_CHECKING:
     from hookline.parallel import Communicator
 
 Indices = torch.Tensor | np.ndarray | Sequence[int]
+_LOADED_AT_ONCE = 128 << 20
 
 
 class RawRows(Protocol):
     """Where a column's bytes come from. `out` is (n, row_bytes), and rows are in range."""
 
-    files: list[Path]
+    is_remote: bool
+
+    @property
+    def files(self) -> list[Path]: ...
 
     def read(self, start: int, stop: int, out: torch.Tensor) -> None: ...
 
-    def gather(self, indices: np.ndarray, out: torch.Tensor) -> None: ...
-
-    def read_rows(self, indices: np.ndarray, out: torch.Tensor) -> None: ...
+    def gather(self, indices: np.ndarray, out: torch.Tensor, mapped: bool) -> None: ...
 
 
 class Column:
@@ -41,7 +44,7 @@ class Column:
         self, spec: ColumnSpec, raw: RawRows, rows: int, statistics: Statistics | None, watch: Watch
     ) -> None:
         self._raw, self._codec, self._watch = raw, Codec(spec), watch
-        self.name, self.row_bytes, self.files = spec.name, spec.row_bytes, raw.files
+        self.name, self.row_bytes = spec.name, spec.row_bytes
         self.statistics = statistics
         self.shape = torch.Size([rows, *spec.shape])
         self.dtype, self.stored_dtype = self._codec.dtype, spec.dtype
@@ -51,6 +54,10 @@ class Column:
 
     def __repr__(self) -> str:
         return f"Column({self.name!r}, shape={tuple(self.shape)}, dtype={self.stored_dtype})"
+
+    @property
+    def files(self) -> list[Path]:
+        return self._raw.files
 
     @property
     def nbytes(self) -> int:
@@ -99,24 +106,31 @@ class Column:
 
         Rows are flattened. An int8 column arrives as its bytes: `decode` turns those into rows.
         """
-        from hookline.memory import create_wholememory_tensor_from_filelist
+        from hookline.memory import create_wholememory_tensor
 
         if any(file.suffix != ".bin" for file in self.files):
             raise InputError(
                 f"{self.files[0].parent} is a folder of .pt files, which are not raw shards. "
                 "Make a store of it first, with `hookline convert`."
             )
-        as_bytes = self._codec.spec.calibration is not None or self.dtype == torch.bool
-        width = math.prod(self.shape[1:]) if len(self.shape) > 1 else 0
-        with self._watch:
-            return create_wholememory_tensor_from_filelist(
-                comm,
-                memory_type,
-                location,
-                [str(file) for file in self.files],
-                torch.uint8 if as_bytes else self.dtype,
-                self.row_bytes if as_bytes else width,
-            )
+        sizes, dtype = [len(self), math.prod(self.shape[1:])][: len(self.shape)], self.dtype
+        if self._codec.spec.calibration is not None or dtype == torch.bool:
+            sizes, dtype = [len(self), self.row_bytes], torch.uint8
+        tensor = create_wholememory_tensor(comm, memory_type, location, sizes, dtype)
+        comm.check_same([file.name for file in self.files], "files")
+        with comm.agree(), self._watch:
+            mine, first = tensor.get_local_tensor()
+            for part in mine.split(-(-_LOADED_AT_ONCE // self.row_bytes)) if len(mine) else ():
+                staged = part if part.is_cpu else torch.empty_like(part, device="cpu")
+                self._raw.read(first, first + len(part), as_bytes(staged).view(len(part), -1))
+                part.copy_(staged)
+                first += len(part)
+        return tensor
+
+
+def is_remote(column: Column) -> bool:
+    """Whether the rows are in a bucket, where each read is a request."""
+    return column._raw.is_remote
 
 
 def codec_on(column: Column, device: torch.device) -> Codec:
@@ -136,7 +150,7 @@ def gather_raw(
         raise InputError(f"out must be a contiguous uint8 tensor of shape {shape}.")
     if len(rows):
         with column._watch:
-            (column._raw.gather if mapped else column._raw.read_rows)(rows, out)
+            column._raw.gather(rows, out, mapped)
     return out
 
 

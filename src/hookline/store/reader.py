@@ -12,7 +12,8 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from hookline._console import first_few, format_bytes, say
+from hookline._buckets import side_by_side
+from hookline._console import first_few, format_bytes
 from hookline._display import html_table, one_line
 from hookline._files import PathLike, as_path
 from hookline._sealed import json_checksum
@@ -27,6 +28,7 @@ from hookline.store.manifest import (
     MANIFEST,
     ColumnSpec,
     Manifest,
+    SequenceFile,
     committed_records,
     has_shard_folders,
     read_manifest,
@@ -56,9 +58,8 @@ class Folder(Protocol):
     def check_sizes(self) -> None:
         """Raise if a file is missing or cut short."""
 
-    def bytes_to_verify(self, columns: Collection[ColumnSpec]) -> int: ...
-
-    def verify_columns(self, columns: Collection[ColumnSpec]) -> None: ...
+    def verify_early(self, columns: Collection[ColumnSpec], most_bytes: int) -> None:
+        """Check these columns ahead of their use, if that means reading little from a disk."""
 
     def verify(self) -> None: ...
 
@@ -181,14 +182,18 @@ class Store:
         """The whole token sequences with these values of the `sequence` column."""
         wanted = [int(number) for number in ids]
         rising = np.unique(np.array(wanted, np.int64))
-        found: dict[int, torch.Tensor] = {}
-        for shard in self._manifest.shards:
-            if file := shard.sequences:
-                low, high = np.searchsorted(rising, [file.lowest, file.highest + 1])
-                if low < high:
-                    content = self._read(sequences_path(self.path, shard.start), file.checksum)
-                    held = sequences.unpack(content)
-                    found |= {n: held[n].clone() for n in rising[low:high].tolist() if n in held}
+
+        def numbers_in(file: SequenceFile) -> list[int]:
+            return rising[slice(*rising.searchsorted([file.lowest, file.highest + 1]))].tolist()
+
+        def read(shard: tuple[int, SequenceFile]) -> dict[int, torch.Tensor]:
+            start, file = shard
+            held = sequences.unpack(self._read(sequences_path(self.path, start), file.checksum))
+            return {number: held[number].clone() for number in numbers_in(file) if number in held}
+
+        files = [(s.start, s.sequences) for s in self._manifest.shards if s.sequences]
+        parts = side_by_side(read, [(start, file) for start, file in files if numbers_in(file)])
+        found = {number: tokens for part in parts for number, tokens in part.items()}
         if missing := set(wanted) - set(found):
             raise InputError(
                 f"{self.path} does not hold the tokens of sequence {min(missing)}. Only a store "
@@ -281,13 +286,10 @@ def has_text(store: Store) -> bool:
 
 
 def verify_before_use(store: Store, sites: Collection[str]) -> None:
-    """Check `sites` and the bookkeeping beside them, unless that would take more than seconds.
+    """Find damage to `sites`, or the bookkeeping beside them, now rather than midway.
 
-    Reading shows only a wrong size, and an altered byte would quietly become a wrong result.
+    Where that would take more than seconds, it is left to the reads, which check what they get.
     """
     columns = [c for c in store._manifest.columns if c.name in sites or not c.site]
-    if (size := store._folder.bytes_to_verify(columns)) > VERIFIED_BEFORE_USE_BYTES:
-        say(f"The checksums of {format_bytes(size)} are left unread: `hookline verify` reads them.")
-    else:
-        with store._folder.watch:
-            store._folder.verify_columns(columns)
+    with store._folder.watch:
+        store._folder.verify_early(columns, VERIFIED_BEFORE_USE_BYTES)

@@ -92,6 +92,7 @@ def _from_store(store: Store, tree: Any, rows: np.ndarray) -> Sequence[Any]:
 
 def _from_chunks(chunks: Chunks, parts: list[str], rows: np.ndarray) -> Sequence[Any]:
     numbers = np.searchsorted(chunks.starts, rows, side="right") - 1
+    chunks.verify(numbers.tolist())
     places = zip(numbers.tolist(), (rows - chunks.starts[numbers]).tolist(), strict=True)
     return [[_sample(chunks.load(number)[part], row) for part in parts] for number, row in places]
 

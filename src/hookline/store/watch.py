@@ -4,15 +4,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hookline.errors import InputError, StateError
+from hookline._buckets import BucketPath
+from hookline.errors import DamagedFileError, InputError, StateError
 
-Stamp = tuple[int, int] | None
+Stamp = tuple[int, int] | str | None
 
 # The records of the stores that this process is about to overwrite.
 _condemned: list[Stamp] = []
 
 
 def _stamp(record: Path) -> Stamp:
+    if isinstance(record, BucketPath):
+        return str(record)  # Asking the bucket would add a request to every read.
     try:
         status = record.stat()
     except OSError:
@@ -27,6 +30,13 @@ def condemned(record: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        if stamp in _condemned:
+            _condemned.remove(stamp)
+
+
+def reprieve(record: Path) -> None:
+    """The record in a bucket is now the new store's, which its stamp cannot show."""
+    if (stamp := _stamp(record)) in _condemned:
         _condemned.remove(stamp)
 
 
@@ -35,6 +45,7 @@ class Watch:
 
     A writer replaces `record` before it writes any rows, so a record that is unchanged after a read
     vouches for that read. If it has changed, `same_rows` says whether the rows are still those.
+    In a bucket a read's own checksums vouch for it, and `same_rows` is asked only when they fail.
     """
 
     def __init__(self, record: Path, same_rows: Callable[[], bool] | None = None) -> None:
@@ -48,8 +59,9 @@ class Watch:
                 "to another folder."
             )
 
-    def __exit__(self, *_: object) -> None:
-        if not self._replaced and (stamp := _stamp(self._record)) != self._stamp:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        in_doubt = isinstance(self._record, BucketPath) and isinstance(error, DamagedFileError)
+        if not self._replaced and ((stamp := _stamp(self._record)) != self._stamp or in_doubt):
             self._replaced = not (self._same_rows and self._same_rows())
             self._stamp = stamp
         if self._replaced:
