@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hookline as hl
-from hookline._files import locked
+from hookline._locking import locked
 from hookline.errors import InputError, StateError
 from tests import tiny
 from tests.stores import write

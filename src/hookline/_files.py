@@ -7,22 +7,27 @@ import re
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 import psutil
 import xxhash
 
 from hookline._buckets import BucketPath, side_by_side
-from hookline.errors import HooklineError, InputError, StateError, WriteError
+from hookline._fencing import confirm
+from hookline.errors import BucketError, HooklineError, InputError, StateError, WriteError
 
 PathLike = str | os.PathLike[str]
 
 TEMPORARY_SUFFIX = ".hookline-tmp"
-LOCK_NAME = ".hookline-lock"
+LOCK_NAME, LEASE_NAME = ".hookline-lock", ".hookline-lease"
+UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+"""How a file system says that it does not have a call at all."""
+
+T = TypeVar("T")
 
 
 def as_path(path: PathLike) -> Path:
@@ -42,10 +47,17 @@ def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
 
 
+def on_disk(path: PathLike) -> Path:
+    """`as_path`, for what cannot be in a bucket."""
+    return Path(os.fspath(as_path(path)))
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a failed write into an error that names the file and the remedy."""
     try:
+        if not isinstance(path, BucketPath):  # An upload confirms the lease for itself.
+            confirm(path)
         yield
     except HooklineError:
         raise
@@ -57,8 +69,16 @@ def writing(path: Path) -> Iterator[None]:
             remedy = (
                 f"A file or folder is in the way of {culprit}: move it, or choose another path."
             )
-        else:
+        elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
             remedy = "Make the folder writable, or choose another one."
+        elif error.errno in (errno.ENOENT, errno.ENAMETOOLONG, errno.ELOOP):
+            remedy = "Check the path, or choose another one."
+        elif error.errno in UNSUPPORTED:
+            remedy = "This file system cannot do that. Choose a folder on another one."
+        else:
+            remedy = "Check the disk or its mount, and run the same command again."
+        if isinstance(path, BucketPath):
+            remedy += f" It is written in {tempfile.gettempdir()} first, which TMPDIR can change."
         failure = WriteError(f"Cannot write {path}: {error.strerror or error}. {remedy}")
         failure.errno = error.errno
         raise failure from error
@@ -96,24 +116,86 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some cluster file systems have nothing to flush. A flush that failed is another matter.
+        if error.errno not in (errno.EBADF, *UNSUPPORTED):
+            raise
     finally:
         os.close(descriptor)
 
 
+def for_each(work: Callable[[Path], T], paths: Iterable[Path]) -> list[T]:
+    """`work` for each path: side by side in a bucket, where it mostly waits for replies."""
+    paths = list(paths)
+    if paths and isinstance(paths[0], BucketPath):
+        return side_by_side(work, paths)
+    return list(map(work, paths))
+
+
+def move_in(finished: Path, path: Path) -> None:
+    """Make the local file `finished` the file or object `path`, whole and durably."""
+    with writing(path):
+        if isinstance(path, BucketPath):
+            path.upload(finished)
+            finished.unlink()
+            return
+        sync(finished)
+        confirm(path)  # The flush may have taken long enough for a lease to be lost.
+        finished.replace(path)
+        sync(path.parent)
+
+
 def publish(*paths: Path) -> None:
-    """Give the finished temporary file of each path its real name, durably."""
-    side_by_side(_upload, [path for path in paths if isinstance(path, BucketPath)], at_once=4)
-    for path in paths:
-        if not isinstance(path, BucketPath):
-            with writing(path):
-                sync(temporary_name(path))
-                temporary_name(path).replace(path)
-                sync(path.parent)
+    """Give the finished temporary file of each path its real name."""
+    for_each(lambda path: move_in(temporary_name(path), path), paths)
 
 
-def _upload(path: Path) -> None:
-    cast(BucketPath, path).upload(temporary_name(path))
-    temporary_name(path).unlink()
+def drop_temporary(path: Path) -> None:
+    """Remove the temporary file of `path`, unless it has become another writer's."""
+    with suppress(OSError, StateError), writing(path):
+        temporary_name(path).unlink()
+
+
+def remove_files(folder: Path, files: Iterable[Path]) -> None:
+    """Remove `files`, which lie somewhere under `folder`, in no particular order."""
+    if isinstance(folder, BucketPath):
+        folder.remove(cast(Iterable[BucketPath], files))
+        return
+    for file in files:
+        file.unlink(missing_ok=True)
+
+
+def remove_tree(folder: Path) -> None:
+    if isinstance(folder, BucketPath):
+        folder.remove()
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=_scratch(os.getpid())) as folder:
+        yield Path(folder)
+
+
+@contextmanager
+def local_copy(path: Path, checksum: str | None = None) -> Iterator[Path]:
+    """`path` itself, or a download of the object. What is mapped from it outlives the block."""
+    if not isinstance(path, BucketPath):
+        yield path
+        return
+    with ExitStack() as stack:
+        try:
+            path.download(copy := stack.enter_context(scratch_folder()) / path.name, checksum)
+        except OSError as error:
+            if error.errno == errno.ENOENT and error.filename is None:
+                raise
+            # Callers take an OSError for damage to the object, which a full disk here is not.
+            raise BucketError(
+                f"Cannot download {path} to {tempfile.gettempdir()}: {error.strerror}. Free some "
+                "space there, or set TMPDIR to another folder."
+            ) from error
+        yield copy
 
 
 @contextmanager
@@ -124,8 +206,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
             yield temporary_name(path)
             publish(path)
     finally:
-        with suppress(OSError):
-            temporary_name(path).unlink()
+        drop_temporary(path)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -147,7 +228,7 @@ def check_folder(
         raise InputError(f"{folder} is a file, and {what} needs a folder. Choose another path.")
     with writing(folder):
         found = sorted(folder.iterdir()) if folder.exists() else []
-    entries = [e for e in found if e.name != LOCK_NAME and not e.name.endswith(TEMPORARY_SUFFIX)]
+    entries = [e for e in found if not e.name.endswith((LOCK_NAME, LEASE_NAME, TEMPORARY_SUFFIX))]
     if other := next((entry for entry in entries if not ours(entry)), None):
         raise InputError(
             f"{folder} already holds other files (such as {other.name!r}), so {what} was not "
@@ -176,23 +257,3 @@ def claim_folder(
         folder.mkdir(parents=True, exist_ok=True)
         if mark:
             (folder / mark).touch()
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Be the only writer of `folder`. The system releases the lock if the process dies."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(folder / LOCK_NAME, thread_local=False)
-    with writing(folder):
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise StateError(
-                f"Another writer is using {folder}. Wait for it to finish, stop it, or choose "
-                "another folder."
-            ) from None
-    try:
-        yield
-    finally:
-        lock.release()

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
-from hookline._files import LOCK_NAME, TEMPORARY_SUFFIX, PathLike, as_path, locked, writing
+from hookline._buckets import BucketPath
+from hookline._files import LOCK_NAME, TEMPORARY_SUFFIX, PathLike, as_path, writing
+from hookline._locking import folder_locked_by, locked, remove_lock_file
 from hookline.errors import InputError
 
 Written = Callable[[Path], list[Path]]
@@ -21,16 +24,16 @@ def check_replaceable(
     if not folder.is_dir():
         return
     for given in inputs:
-        if as_path(given).resolve().is_relative_to(folder.resolve()):
+        if folder.resolve() in ((read := as_path(given).resolve()), *read.parents):
             raise InputError(
                 f"This call reads {given}, which overwriting {folder} would remove. Write {what} "
                 "to another folder."
             )
     with writing(folder):
         ours = set(written(folder))
-        for file in files_under(folder):
-            if file.name == LOCK_NAME:
-                with locked(file.parent):
+        for file in list(files_under(folder)):
+            if guarded := folder_locked_by(file):
+                with locked(guarded):
                     continue
             if file not in ours and not _is_unfinished(file.relative_to(folder)):
                 raise InputError(
@@ -50,8 +53,9 @@ def discard(folder: Path, what: str, written: Written) -> None:
         for file in ours[:-1]:
             file.unlink(missing_ok=True)
         for file in list(files_under(folder)):
-            is_inner_lock = file.name == LOCK_NAME and file.parent != folder
-            if is_inner_lock or (file != ours[-1] and _is_unfinished(file.relative_to(folder))):
+            if file.name == LOCK_NAME and file.parent != folder:
+                remove_lock_file(file.parent)
+            elif file != ours[-1] and _is_unfinished(file.relative_to(folder)):
                 file.unlink()
         remove_empty_folders(folder)
         ours[-1].unlink()
@@ -59,6 +63,9 @@ def discard(folder: Path, what: str, written: Written) -> None:
 
 def files_under(folder: Path) -> Iterator[Path]:
     """A link counts as a file and is never followed, since what it leads to is not ours."""
+    if isinstance(folder, BucketPath):
+        yield from cast(Iterable[Path], folder.listing())
+        return
     for entry in sorted(folder.iterdir()) if folder.is_dir() else ():
         if entry.is_dir() and not entry.is_symlink():
             yield from files_under(entry)
@@ -68,6 +75,8 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 def remove_empty_folders(folder: Path) -> None:
     """All those below `folder`, which itself stays."""
+    if isinstance(folder, BucketPath):
+        return
     for entry in sorted(folder.rglob("*"), reverse=True):
         with suppress(OSError):
             entry.rmdir()

@@ -1,6 +1,7 @@
 """Reads that notice damage: checksums, and JSON that is checked against a model."""
 
 import json
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,11 +34,17 @@ def json_checksum(content: Any) -> str:
     )
 
 
-def write_sealed(path: Path, content: pydantic.BaseModel) -> None:
-    """Write `content` as JSON with its own checksum, so that any later change shows."""
+def write_sealed(path: Path, content: pydantic.BaseModel, *, unique: bool = False) -> None:
+    """Write `content` as JSON with its own checksum, so that any later change shows.
+
+    In a bucket a `unique` file ends in random white space, which gives it an ETag of its own. A
+    late request to delete an earlier file of the same content then leaves this one alone.
+    """
     fields = content.model_dump(mode="json")
-    sealed = {**fields, "checksum": json_checksum(fields)}
-    write_atomically(path, json.dumps(sealed, indent=1).encode())
+    text = json.dumps({**fields, "checksum": json_checksum(fields)}, indent=1)
+    if unique and isinstance(path, BucketPath):
+        text += "".join(secrets.choice(" \t") for _ in range(64))
+    write_atomically(path, text.encode())
 
 
 def read_sealed(path: Path, model: type[Model], *, version: int, remedy: str) -> Model:

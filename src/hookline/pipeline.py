@@ -1,7 +1,6 @@
 """The whole job: text or images in, an evaluated SAE or transcoders and a report out."""
 
 import os
-import shutil
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from hookline import models
 from hookline._arguments import optional_whole_number, whole_number
 from hookline._console import say
 from hookline._display import html_table, one_line
-from hookline._files import PathLike, as_path, claim_folder
+from hookline._files import PathLike, as_path, claim_folder, remove_tree
 from hookline._replacing import check_replaceable, discard
 from hookline._sealed import file_checksum, read_sealed, write_sealed
 from hookline.analysis.evaluation import Evaluation, evaluate, outlier_warning
@@ -209,7 +208,7 @@ def _discard_results(root: Path, but: Path) -> None:
     (root / _FINDINGS).unlink(missing_ok=True)
     for folder in {root / _SAE, root / _TRANSCODERS} - {but}:
         discard(folder, "a training run", training_files)
-        shutil.rmtree(folder, ignore_errors=True)  # Only its lock is left.
+        remove_tree(folder)  # Only its lock is left.
 
 
 def _check_training(

@@ -27,7 +27,7 @@ _PARTS_AT_ONCE = 4
 _MOST_PARTS = 10_000
 _MOST_DELETIONS = 1000
 # An upload leaves its checksum in the object's metadata under this name.
-_CHECKSUM = "hookline-xxh3"
+CHECKSUM = "hookline-xxh3"
 # The same wrong bytes this many times are what the bucket holds, not what the network made of it.
 _SAME_FAULTS = 3
 _ALTERED = "its bytes were altered on the way"
@@ -103,13 +103,18 @@ def download(address: Address, file: BinaryIO | None, expected: str | None = Non
             file.seek(0)
             file.truncate()
         reply = address.send("get_object", receive)
-        found, known = reply["Checksum"], {expected, reply["Metadata"].get(_CHECKSUM)} - {None}
+        found, known = reply["Checksum"], {expected, reply["Metadata"].get(CHECKSUM)} - {None}
         seen[found] += 1
         if found not in known and seen[found] < (_SAME_FAULTS if known else 2):
             raise Garbled(_ALTERED)
         return reply
 
     return persist(f"read {address}", attempt)
+
+
+def read(address: Address, expected: str | None = None) -> tuple[bytes, Reply]:
+    reply = download(address, file := io.BytesIO(), expected)
+    return file.getvalue(), reply
 
 
 def pages(folder: Address, prefix: str = "", **fields: Any) -> Iterator[Reply]:
@@ -146,8 +151,8 @@ def pages(folder: Address, prefix: str = "", **fields: Any) -> Iterator[Reply]:
             fields["ContinuationToken"] = page["NextContinuationToken"]
 
 
-def upload(address: Address, size: int, checksum: str, read: Callable[[int, int], bytes]) -> None:
-    """Store the bytes that `read(start, count)` gives. The object appears whole, or not at all.
+def upload(address: Address, size: int, checksum: str, source: Callable[[int, int], bytes]) -> None:
+    """Store the bytes that `source(start, count)` gives. The object appears whole, or not at all.
 
     Even a small object is a multipart upload, because another process can cancel one of those. The
     lease is confirmed after the upload is opened, and whoever takes the lease over cancels all that
@@ -159,13 +164,14 @@ def upload(address: Address, size: int, checksum: str, read: Callable[[int, int]
         return persist(doing, lambda: address.send(operation, **fields))
 
     def put_part(upload_id: str, number: int) -> dict[str, object]:
-        content = read((number - 1) * part_bytes, part_bytes)
+        start = (number - 1) * part_bytes
+        content = source(start, min(part_bytes, size - start))
         fields = {"UploadId": upload_id, "PartNumber": number}
         etag = persist(doing, lambda: put(address, "upload_part", content, **fields))
         return {"PartNumber": number, "ETag": etag}
 
     def attempt() -> None:
-        if not (opened := ask("create_multipart_upload", Metadata={_CHECKSUM: checksum})).get(
+        if not (opened := ask("create_multipart_upload", Metadata={CHECKSUM: checksum})).get(
             "UploadId"
         ):
             raise Garbled(_ALTERED)

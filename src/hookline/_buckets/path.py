@@ -1,7 +1,6 @@
 """`BucketPath`: the part of `pathlib.Path` that makes sense for the objects in a bucket."""
 
 import errno
-import io
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -99,6 +98,10 @@ class BucketPath:
     def parent(self) -> "BucketPath":
         return BucketPath(self.address.bucket, self.address.key.rpartition("/")[0])
 
+    @property
+    def parents(self) -> tuple["BucketPath", ...]:
+        return (self.parent, *self.parent.parents) if self.address.key else ()
+
     def with_name(self, name: str) -> "BucketPath":
         return self.parent / name
 
@@ -114,7 +117,7 @@ class BucketPath:
     resolve = absolute
 
     def is_relative_to(self, other: object) -> bool:
-        return isinstance(other, BucketPath) and f"{self}/".startswith(f"{other}/")
+        return other in (self, *self.parents)
 
     def relative_to(self, other: "BucketPath") -> PurePosixPath:
         return PurePosixPath(*self.parts).relative_to(PurePosixPath(*other.parts))
@@ -176,8 +179,7 @@ class BucketPath:
 
     def read_bytes(self, expected: str | None = None) -> bytes:
         """What the bucket holds. The `expected` checksum may save a request. It is not enforced."""
-        objects.download(self.address, file := io.BytesIO(), expected)
-        return file.getvalue()
+        return objects.read(self.address, expected)[0]
 
     def read_text(self, encoding: str = "utf-8", errors: str = "strict") -> str:
         return self.read_bytes().decode(encoding, errors)

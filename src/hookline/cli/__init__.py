@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -42,6 +43,23 @@ def _in_job(command: Callable[..., None]) -> Callable[..., None]:
     return joined
 
 
+def _add(name: str, command: Callable[..., None]) -> None:
+    """typer makes a `Path` of every path, and only `as_path` knows one that is in a bucket."""
+
+    def parsed(value: Any) -> Any:
+        from hookline._files import as_path
+
+        if isinstance(value, list):
+            return list(map(parsed, value))
+        return as_path(value) if isinstance(value, Path) else value
+
+    @wraps(command)
+    def with_paths(**arguments: Any) -> None:
+        command(**{option: parsed(value) for option, value in arguments.items()})
+
+    app.command(name)(with_paths)
+
+
 app = typer.Typer(
     help="Collect a model's activations, train SAEs, transcoders and probes, and trace circuits.",
     add_completion=False,
@@ -49,20 +67,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command("run")(_in_job(run.run))
-app.command("sites")(sites.sites)
-app.command("collect")(_in_job(collect.collect))
-app.command("info")(info.info)
-app.command("verify")(info.verify)
-app.command("train")(_in_job(train.train))
-app.command("eval")(_in_job(evaluate.evaluate))
-app.command("report")(_in_job(report.report))
-app.command("probe")(_in_job(probe.probe))
-app.command("inspect")(_in_job(inspect.inspect))
-app.command("steer")(_in_job(steer.steer))
-app.command("trace")(_in_job(trace.trace))
-app.command("convert")(_in_job(convert.convert))
-app.command("doctor")(doctor.doctor)
+_add("run", _in_job(run.run))
+_add("sites", sites.sites)
+_add("collect", _in_job(collect.collect))
+_add("info", info.info)
+_add("verify", info.verify)
+_add("train", _in_job(train.train))
+_add("eval", _in_job(evaluate.evaluate))
+_add("report", _in_job(report.report))
+_add("probe", _in_job(probe.probe))
+_add("inspect", _in_job(inspect.inspect))
+_add("steer", _in_job(steer.steer))
+_add("trace", _in_job(trace.trace))
+_add("convert", _in_job(convert.convert))
+_add("doctor", doctor.doctor)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

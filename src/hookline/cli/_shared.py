@@ -92,8 +92,14 @@ def store_or_array(path: Path) -> Any:
         return path
     import numpy as np
 
+    from hookline._files import local_copy
+    from hookline.errors import BucketError
+
     try:
-        return np.load(path, mmap_mode="r")
+        with local_copy(path) as local:
+            return np.load(local, mmap_mode="r")
+    except BucketError:
+        raise
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"Cannot read {path} ({error}). Give a file from numpy.save.") from None
 

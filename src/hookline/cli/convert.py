@@ -53,12 +53,13 @@ def convert(
     as_json: Json = False,
 ) -> None:
     """Write an SAE or other coder in another format, or a store in another dtype."""
+    from hookline._files import as_path
     from hookline.store.chunks import is_chunk_folder
     from hookline.store.manifest import MANIFEST
 
     if not is_first_rank():
         return
-    if not ((Path(source) / MANIFEST).exists() or is_chunk_folder(Path(source))):
+    if not ((as_path(source) / MANIFEST).exists() or is_chunk_folder(as_path(source))):
         result = _convert_coder(
             source, out, format or "hookline", dtype, normalise, store, overwrite
         )

@@ -1,5 +1,6 @@
 """`hookline train`."""
 
+import os
 import re
 from contextlib import suppress
 from fractions import Fraction
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import hookline as hl
+from hookline._files import as_path
 from hookline.cli._shared import (
     CrossLayer,
     Device,
@@ -182,7 +184,7 @@ def _crosscoder_sites(stores: list[Any], patterns: list[str]) -> list[Any]:
 
     sites: list[Any] = []
     for given in stores:
-        if isinstance(given, Path):
+        if isinstance(given, os.PathLike):
             store = hl.open_store(given)
             sites += [(store, name) for name in matching_columns(store, patterns) or store.sites]
         else:
@@ -196,7 +198,7 @@ def _subset(text: str) -> Any:
         return range(start, int(found[2])) if found[2] else slice(start, None)
     if not text.endswith(".npy"):
         raise InputError(f"--subset is {text!r}. Give START:STOP, such as 0:50000, or a .npy file.")
-    return store_or_array(Path(text))
+    return store_or_array(as_path(text))
 
 
 def _field(text: str) -> tuple[str, Any]:

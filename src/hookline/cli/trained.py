@@ -1,5 +1,6 @@
 """What `hookline train` prints once training has ended. Every rank takes part in evaluating."""
 
+import os
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,7 +37,7 @@ def print_trained(
     """Evaluate SAEs that were just trained into `out`, and print a line for each."""
     from hookline.pages.frontier import PLOT, compare_saes, summary
 
-    if not isinstance(store, Path):
+    if not isinstance(store, os.PathLike):
         say("Nothing of an array is held out, so these figures are for rows that were trained on.")
     try:
         comm = hl.get_global_communicator()

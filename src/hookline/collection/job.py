@@ -1,6 +1,5 @@
 """The collection loop, on one rank or many."""
 
-import shutil
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,12 +11,13 @@ from typing import Any
 
 import torch
 
-from hookline._console import format_bytes, progress, say
+from hookline._console import progress, say
+from hookline._locking import sharing_lock
 from hookline.collection import comparing
 from hookline.collection.layout import Layout
 from hookline.collection.resume import Found, Task, gaps_in, inspect_folder
 from hookline.collection.runner import Runner
-from hookline.errors import HooklineWarning, InputError, WriteError
+from hookline.errors import HooklineError, HooklineWarning, InputError, WriteError
 from hookline.parallel import Communicator, get_global_communicator
 from hookline.store import draft
 from hookline.store.codecs import CALIBRATION_ROWS, plan_columns
@@ -87,6 +87,7 @@ def fill_store(root: Path, job: Job, comm: Communicator | None = None) -> None:
             elif leads:
                 found = inspect_folder(root, job.provenance, lock)
         found = comm.broadcast_object(found)
+        lock.enter_context(sharing_lock(root, comm.broadcast_object))
         stretches, witness = _Stretches(job, comm.get_size()), comparing.Witness(found)
         with nullcontext() if job.later else comm.agree():
             seen = stretches.through_all()
@@ -140,8 +141,7 @@ def _begin(
     total = job.rows or (job.batches * rows // batches if job.batches and batches else None)
     row_bytes = sum(column.row_bytes for column in manifest.columns)
     if total is None:
-        free = format_bytes(shutil.disk_usage(root).free)
-        say(f"Each row needs {format_bytes(row_bytes)} of disk space; {free} is free.")
+        draft.announce_row_size(root, row_bytes)
     else:
         missing = max(0, total - sum(shard.rows for shard in shards))
         try:
@@ -215,7 +215,7 @@ def _stop_watcher(root: Path, ranks: int) -> Callable[[], bool]:
         if ranks == 1 or time.monotonic() - looked < _SECONDS_BETWEEN_LOOKS:
             return False
         looked = time.monotonic()
-        return (root / STOP).exists()
+        return (root / STOP).is_file()
 
     return is_stopped
 
@@ -233,6 +233,6 @@ def _stopping_others(root: Path, comm: Communicator) -> Iterator[None]:
         yield
     except Exception:
         if comm.get_size() > 1:
-            with suppress(OSError):
+            with suppress(OSError, HooklineError):
                 (root / STOP).touch()
         raise

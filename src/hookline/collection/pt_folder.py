@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from hookline._console import progress
-from hookline._files import LOCK_NAME, check_folder, claim_folder, locked, temporary_name, writing
+from hookline._files import check_folder, claim_folder, on_disk, temporary_name, writing
+from hookline._locking import locked, remove_lock_file
 from hookline._replacing import check_replaceable, discard
 from hookline.collection.axes import check_samples
 from hookline.collection.layout import extra_parts
@@ -32,6 +33,7 @@ def fill_pt_folder(
     *,
     overwrite: bool = False,
 ) -> None:
+    root = on_disk(root)
     if get_global_communicator().get_size() > 1:
         raise InputError('Several ranks cannot write format="pt". Use format="store".')
     if overwrite:
@@ -69,7 +71,7 @@ def fill_pt_folder(
             **{f"has_{part}": part in extras for part in EXTRAS},
         )
         write_info(root, info)
-        (root / LOCK_NAME).unlink(missing_ok=True)
+        remove_lock_file(root)
 
 
 def _begin(root: Path, overwrite: bool, lock: ExitStack) -> None:

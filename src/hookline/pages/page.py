@@ -15,7 +15,7 @@ import jinja2
 import numpy as np
 
 from hookline import __version__
-from hookline._files import temporary_name, write_atomically, writing
+from hookline._files import local_copy, temporary_name, write_atomically, writing
 from hookline.errors import HooklineWarning, InputError
 
 LARGEST_INLINE_BYTES = 20_000_000
@@ -64,7 +64,7 @@ class Page:
         """Whether the file is a page of this kind."""
         if not path.is_file():
             return False
-        with path.open("rb") as file:
+        with local_copy(path) as local, local.open("rb") as file:
             start = file.read(256)
         return start.startswith(b"<!doctype html>") and self._mark.encode() in start
 

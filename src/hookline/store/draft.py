@@ -6,19 +6,22 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import cast
 
 import xxhash
 
+from hookline._buckets import BucketPath
 from hookline._console import format_bytes, say
 from hookline._files import (
-    LOCK_NAME,
     PathLike,
     claim_folder,
-    locked,
+    for_each,
+    remove_files,
     sync,
     write_atomically,
     writing,
 )
+from hookline._locking import locked, remove_lock_file
 from hookline._replacing import check_replaceable, remove_empty_folders
 from hookline.errors import DamagedFileError, HooklineWarning, InputError, WriteError
 from hookline.store.integrity import content_problem
@@ -32,6 +35,8 @@ from hookline.store.manifest import (
     SEQUENCES,
     Manifest,
     Record,
+    Shard,
+    ShardFile,
     committed_records,
     numbered_files,
     read_manifest,
@@ -44,7 +49,7 @@ from hookline.store.manifest import (
 from hookline.store.reader import Store
 from hookline.store.shard_folder import ShardFolder
 from hookline.store.splits import index_documents
-from hookline.store.watch import condemned
+from hookline.store.watch import condemned, reprieve
 
 _NOTICEABLE_FVU = 1e-3
 
@@ -68,6 +73,9 @@ def hold(
 
 
 def require_space(root: Path, needed: int, *, overwrite: bool = False) -> None:
+    if isinstance(root, BucketPath):
+        say(f"The store will take {format_bytes(needed)} in the bucket.")
+        return
     free = shutil.disk_usage(root).free
     if overwrite:
         free += sum(path.stat().st_size for path in numbered_files(root))
@@ -80,34 +88,65 @@ def require_space(root: Path, needed: int, *, overwrite: bool = False) -> None:
     say(f"The store needs {format_bytes(needed)} of disk space; {format_bytes(free)} is free.")
 
 
+def announce_row_size(root: Path, row_bytes: int) -> None:
+    """For a store whose length is not known yet."""
+    if isinstance(root, BucketPath):
+        say(f"Each row will take {format_bytes(row_bytes)} in the bucket.")
+        return
+    free = format_bytes(shutil.disk_usage(root).free)
+    say(f"Each row needs {format_bytes(row_bytes)} of disk space; {free} is free.")
+
+
 def intact_records(root: Path, manifest: Manifest) -> tuple[list[Record], int]:
-    """The records of the shards that match their checksums, and how many others there are."""
-    paths = sorted((root / RECORDS).glob("*.json"))
-    records = []
-    for path in paths:
+    """The records of the shards that are whole, and how many others there are.
+
+    The records come without their statistics, which for a large store would not fit in memory.
+    """
+    # A bucket checked each file as it arrived, and a resume cannot afford to fetch them all again.
+    listed = root.listing() if isinstance(root, BucketPath) and not manifest.complete else None
+
+    def is_whole(file: ShardFile) -> bool:
+        if listed is None:
+            return not content_problem(file)
+        entry = listed.get(cast(BucketPath, file.path))
+        return entry is not None and entry.st_size == file.size
+
+    def intact(path: Path) -> Record | None:
         with suppress(DamagedFileError):
             record = read_record(path)
-            if not any(map(content_problem, shard_files(root, manifest.columns, record.shard))):
-                records.append(record)
+            if all(map(is_whole, shard_files(root, manifest.columns, record.shard))):
+                return record.model_copy(update={"statistics": {}})
+        return None
+
+    paths = sorted((root / RECORDS).glob("*.json"))
+    records = [record for record in for_each(intact, paths) if record]
     return records, max(len(paths), len(manifest.shards)) - len(records)
+
+
+def _remove_other_shards(root: Path, manifest: Manifest, shards: Sequence[Shard]) -> None:
+    kept = {record_path(root, shard.start) for shard in shards}
+    kept |= {file.path for shard in shards for file in shard_files(root, manifest.columns, shard)}
+    remove_files(root, set(numbered_files(root)) - kept)
 
 
 def begin(root: Path, manifest: Manifest, keep: Sequence[Record] = ()) -> None:
     """Make `root` an unfinished store that holds just the shards in `keep`."""
     kept = {record_path(root, record.shard.start) for record in keep}
-    kept |= {file.path for r in keep for file in shard_files(root, manifest.columns, r.shard)}
     with writing(root):
         # Records go first: a kill must not leave one without its files, or under a new manifest.
-        for path in set((root / RECORDS).glob("[0-9]*.json")) - kept:
-            path.unlink()
+        remove_files(root / RECORDS, set((root / RECORDS).glob("[0-9]*.json")) - kept)
         if (root / RECORDS).exists():
             sync(root / RECORDS)
-        if root / ITEMS in store_files(root):
+        if (root / MANIFEST).exists() and read_manifest(root).items_checksum:
             (root / ITEMS).unlink(missing_ok=True)
         write_manifest(root, manifest.with_records([]))
         (root / DOCUMENTS).unlink(missing_ok=True)
-        for path in set(numbered_files(root)) - kept:
-            path.unlink()
+        if isinstance(root, BucketPath):
+            # Files without a record stay until `finish`. If this writer froze while deleting them,
+            # its requests could arrive after the next writer had written the same files again.
+            reprieve(root / MANIFEST)
+            return
+        _remove_other_shards(root, manifest, [record.shard for record in keep])
         remove_empty_folders(root / COLUMNS)
         columns = [f"{COLUMNS}/{column.folder}" for column in manifest.columns]
         for folder in (RECORDS, SEQUENCES, CHECKSUMS, *columns):
@@ -143,8 +182,10 @@ def finish(
         documents=documents,
         documents_checksum=xxhash.xxh3_64_hexdigest(runs) if runs else None,
     )
+    if isinstance(root, BucketPath):
+        _remove_other_shards(root, manifest, manifest.shards)
     write_manifest(root, manifest)
-    (root / LOCK_NAME).unlink(missing_ok=True)
+    remove_lock_file(root)
     for name, statistics in manifest.statistics.items():
         if statistics.added_fvu > _NOTICEABLE_FVU:
             warnings.warn(

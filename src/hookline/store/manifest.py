@@ -1,13 +1,14 @@
 """What a store's JSON files hold, and where its files lie. docs/store-format.md is the spec."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from hookline._files import TEMPORARY_SUFFIX
+from hookline._buckets import BucketPath
+from hookline._files import TEMPORARY_SUFFIX, for_each
 from hookline._sealed import read_sealed, write_sealed
 from hookline.errors import HooklineError, InputError
 from hookline.store.blocks import CHECKSUM, block_count
@@ -174,16 +175,17 @@ class Manifest(_Frozen):
             raise ValueError("the context is not a number of tokens")
         return self
 
-    def with_records(self, records: list[Record]) -> "Manifest":
+    def with_records(self, records: Iterable[Record]) -> "Manifest":
         """This store, unfinished, holding exactly the shards of `records`."""
         statistics: dict[str, Statistics] = {}
         left_out: dict[str, int] = {}
+        shards = []
         for record in records:
+            shards.append(record.shard)
             for name, part in record.statistics.items():
                 statistics[name] = statistics[name] + part if name in statistics else part
             for reason, count in record.left_out.items():
                 left_out[reason] = left_out.get(reason, 0) + count
-        shards = [record.shard for record in records]
         rows = sum(shard.rows for shard in shards)
         return self.changed(
             version=VERSION,
@@ -267,13 +269,15 @@ def numbered_files(root: Path) -> list[Path]:
         f"{CHECKSUMS}/{number}.bin",
         f"{COLUMNS}/*/{number}.bin",
     )
-    return [
-        path for one in patterns for end in ("", TEMPORARY_SUFFIX) for path in root.glob(one + end)
-    ]
+    ends = ("",) if isinstance(root, BucketPath) else ("", TEMPORARY_SUFFIX)
+    return [path for one in patterns for end in ends for path in root.glob(one + end)]
 
 
-def committed_records(root: Path) -> list[Record]:
-    return [read_record(path) for path in sorted((root / RECORDS).glob("*.json"))]
+def committed_records(root: Path) -> Iterator[Record]:
+    """A few at a time, since each holds statistics for every channel."""
+    paths = sorted((root / RECORDS).glob("*.json"))
+    for first in range(0, len(paths), 256):
+        yield from for_each(read_record, paths[first : first + 256])
 
 
 def write_manifest(root: Path, manifest: Manifest) -> None:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,8 @@ from typing import Self
 import torch
 import xxhash
 
-from hookline._files import publish, temporary_name, write_atomically, writing
+from hookline._buckets import BucketPath
+from hookline._files import drop_temporary, publish, temporary_name, write_atomically, writing
 from hookline._sealed import write_sealed
 from hookline.errors import InputError
 from hookline.store import sequences
@@ -85,9 +87,14 @@ class _OpenShard:
         self.sequences.update(piece.sequences)
 
     def commit(self) -> None:
-        for path in self.paths:
-            with writing(path):
-                publish(path)
+        try:
+            self._commit()
+        except BaseException:
+            self.discard()
+            raise
+
+    def _commit(self) -> None:
+        publish(*self.paths)
         shard = Shard(
             start=self.start,
             stop=self.stop,
@@ -98,7 +105,7 @@ class _OpenShard:
             blocks_checksum=self._write_checksums() if self.rows else None,
         )
         record = Record(shard=shard, statistics=self.statistics, left_out=self.left_out)
-        write_sealed(record_path(self.root, self.start), record)
+        write_sealed(record_path(self.root, self.start), record, unique=True)
 
     def _write_checksums(self) -> str:
         content = b"".join(digest.block_checksums().tobytes() for digest in self.hashes)
@@ -117,8 +124,7 @@ class _OpenShard:
 
     def discard(self) -> None:
         for path in self.paths:
-            with suppress(OSError):
-                temporary_name(path).unlink()
+            drop_temporary(path)
 
 
 class ShardWriter:
@@ -137,6 +143,8 @@ class ShardWriter:
         self._queue: queue.Queue[tuple[Piece, list[Encoded]] | None] = queue.Queue(maxsize=4)
         self._open: _OpenShard | None = None
         self._committed_at = time.monotonic()
+        self._uploader = ThreadPoolExecutor(1, thread_name_prefix="hookline-uploader")
+        self._upload: Future[None] | None = None
         self._failure: BaseException | None = None
         self._ended = False
         self._thread = threading.Thread(target=self._work, name="hookline-writer", daemon=True)
@@ -150,6 +158,7 @@ class ShardWriter:
     ) -> None:
         self._queue.put(None)
         self._thread.join()
+        self._uploader.shutdown()
         if self._failure and error is None:
             raise self._failure
 
@@ -177,6 +186,7 @@ class ShardWriter:
             while item := self._next():
                 self._write(*item)
             self._commit()
+            self._await_upload()
         except BaseException as failure:
             self._failure = failure
             if self._open:
@@ -208,6 +218,16 @@ class ShardWriter:
             self._commit()
 
     def _commit(self) -> None:
-        if self._open:
+        if not self._open:
+            return
+        if isinstance(self._root, BucketPath):
+            # One shard uploads while the next fills. They are still committed in order.
+            self._await_upload()
+            self._upload = self._uploader.submit(self._open.commit)
+        else:
             self._open.commit()
-            self._open, self._committed_at = None, time.monotonic()
+        self._open, self._committed_at = None, time.monotonic()
+
+    def _await_upload(self) -> None:
+        if self._upload:
+            self._upload.result()

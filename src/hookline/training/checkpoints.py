@@ -1,16 +1,22 @@
-"""A run's whole state on disk. Each rank writes its own latents; one rename commits them all."""
+"""A run's whole state in files. Each rank writes its own latents, and the first commits them all.
+
+On a disk the commit is the rename of a draft folder. In a bucket it is the manifest, written last.
+"""
 
 import shutil
 import warnings
 from pathlib import Path
 
-from hookline._files import sync, temporary_name, writing
+from hookline._buckets import BucketPath
+from hookline._files import atomic_path, remove_files, sync, temporary_name, writing
+from hookline._replacing import files_under
 from hookline._sealed import read_sealed, write_sealed
 from hookline.coders.formats import checkpoint
 from hookline.coders.formats.checkpoint import MANIFEST, committed, part_name, share_of
 from hookline.coders.formats.files import Seal, write_tensors
 from hookline.errors import DamagedFileError, HooklineWarning
 from hookline.parallel import Communicator
+from hookline.training.metrics import upload_logs
 from hookline.training.rows import Position
 from hookline.training.run_folder import CHECKPOINTS, Record
 from hookline.training.state import State
@@ -30,20 +36,21 @@ class Checkpoints:
 
     def save(self, states: list[State], position: Position) -> None:
         final, rank = self._folder / _name_at(position.step), self._comm.get_rank()
-        draft = temporary_name(final)
+        draft = final if isinstance(final, BucketPath) else temporary_name(final)
         part = draft / part_name(rank)
         with self._comm.agree(), writing(draft):
             if rank == 0:
-                self._prune(keep={path for path in committed(self._folder) if path < final})
+                # A run that resumes from this checkpoint expects the log to reach it.
+                upload_logs(self._folder.parent)
+                self._prune(final, keep={path for path in committed(self._folder) if path < final})
                 draft.mkdir(parents=True)
-        with self._comm.agree(patient=True), writing(part):
+        with self._comm.agree(patient=True), atomic_path(part) as temporary:
             tensors = {
                 f"{component}.{name}": tensor
                 for component, state in enumerate(states)
                 for name, tensor in (state.per_latent() | state.replicated()).items()
             }
-            seal = write_tensors(part, tensors)
-            sync(part)
+            seal = write_tensors(temporary, tensors)
         manifest = _Manifest(
             recipe_checksum=self._recipe_checksum,
             position=position,
@@ -52,10 +59,11 @@ class Checkpoints:
         )
         with self._comm.agree(), writing(final):
             if rank == 0:
-                write_sealed(draft / MANIFEST, manifest)
-                draft.rename(final)
-                sync(self._folder)
-                self._prune(keep={final, self._last_good})
+                write_sealed(draft / MANIFEST, manifest, unique=True)
+                if draft != final:
+                    draft.rename(final)
+                    sync(self._folder)
+                self._prune(final, keep={final, self._last_good})
         self._last_good = final
 
     def restore(self, states: list[State]) -> Position:
@@ -97,8 +105,17 @@ class Checkpoints:
                 _read_part(folder / part_name(rank), seal, manifest.version, theirs, states)
         return manifest.position
 
-    def _prune(self, keep: set[Path | None]) -> None:
+    def _prune(self, newest: Path, keep: set[Path | None]) -> None:
         """Remove all else: old checkpoints, damaged ones, and the drafts that a kill left."""
+        if isinstance(self._folder, BucketPath):
+            # Manifests go first, so that a kill leaves no half of one to be taken for damage. Parts
+            # from `newest` on stay, since a writer that replaces this one may write them again.
+            remove_files(
+                self._folder, [one / MANIFEST for one in {*committed(self._folder)} - keep]
+            )
+            passed = {one for one in self._folder.glob("step-*") if one < newest} - keep
+            remove_files(self._folder, [file for one in passed for file in files_under(one)])
+            return
         for draft in self._folder.glob(temporary_name(Path("step-*")).name):
             shutil.rmtree(draft)
         for path in set(committed(self._folder)) - keep:

@@ -3,13 +3,14 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 
+from hookline._buckets import BucketPath
 from hookline._extras import import_extra
-from hookline._files import write_atomically, writing
-from hookline.errors import InputError
+from hookline._files import remove_tree, temporary_name, write_atomically, writing
+from hookline.errors import HooklineError, InputError
 from hookline.training.settings import Recipe
 
 METRICS = "metrics.jsonl"
@@ -41,18 +42,49 @@ def open_logs(
 ) -> Iterator[list[Log]]:
     """Logs that carry on after `step`. What a killed run wrote beyond it is dropped."""
     with ExitStack() as stack:
-        logs = [] if folder is None else [_json_lines(folder / METRICS, step)]
+        local = folder and stack.enter_context(_local_folder(folder))
+        logs = [_json_lines(folder / METRICS, local / METRICS, step)] if folder and local else []
         logs += [log for log in destinations if callable(log)]
-        if folder is not None and "tensorboard" in destinations:
-            logs.append(stack.enter_context(_tensorboard(folder, step)))
+        if local and "tensorboard" in destinations:
+            logs.append(stack.enter_context(_tensorboard(local, step)))
         if "wandb" in destinations:
             logs.append(stack.enter_context(_wandb(folder, recipe)))
         yield logs
 
 
-def _json_lines(path: Path, step: int) -> Log:
-    with writing(path):
-        lines = path.read_bytes().splitlines() if path.exists() else []
+@contextmanager
+def _local_folder(folder: Path) -> Iterator[Path]:
+    """Where logs grow. An object cannot be appended to, so a bucket gets copies of them."""
+    if not isinstance(folder, BucketPath):
+        yield folder
+        return
+    with writing(folder):
+        (local := temporary_name(folder)).mkdir()
+    try:
+        yield local
+    except BaseException:
+        with suppress(
+            HooklineError
+        ):  # The last lines may explain the failure, and must not hide it.
+            upload_logs(folder)
+        raise
+    else:
+        upload_logs(folder)
+    finally:
+        remove_tree(local)
+
+
+def upload_logs(folder: Path) -> None:
+    """Bring a bucket's copies of the run's logs up to date."""
+    if isinstance(folder, BucketPath):
+        local = temporary_name(folder)
+        for file in (*local.glob(METRICS), *local.glob("tensorboard/*")):
+            (folder / file.relative_to(local)).upload(file)
+
+
+def _json_lines(saved: Path, path: Path, step: int) -> Log:
+    with writing(saved):
+        lines = saved.read_bytes().splitlines() if saved.exists() else []
     write_atomically(path, b"".join(line + b"\n" for line in lines if _is_within(line, step)))
 
     def log(figures: Figures) -> None:
@@ -86,7 +118,7 @@ def _wandb(folder: Path | None, recipe: Recipe) -> Iterator[Log]:
     with _service("wandb").init(
         project=os.environ.get("WANDB_PROJECT", "hookline"),
         name=folder.name if folder else None,
-        dir=folder,
+        dir=None if isinstance(folder, BucketPath) else folder,
         config=recipe.model_dump(mode="json"),
         reinit="create_new",
     ) as run:

@@ -1,6 +1,5 @@
 """The folder of a training run: who may write there, and whether the run has finished."""
 
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -8,7 +7,8 @@ from typing import Literal
 
 import pydantic
 
-from hookline._files import claim_folder, locked
+from hookline._files import claim_folder, remove_tree
+from hookline._locking import locked, sharing_lock
 from hookline._replacing import files_under
 from hookline._sealed import json_checksum, read_sealed, write_sealed
 from hookline.coders import AnyCoder
@@ -48,6 +48,7 @@ def owning(folder: Path, new: Record, comm: Communicator) -> Iterator[Record]:
     with ExitStack() as lock:
         with comm.agree():
             record = _take(folder, new, lock) if comm.get_rank() == 0 else None
+        lock.enter_context(sharing_lock(folder, comm.broadcast_object))
         yield comm.broadcast_object(record)  # type: ignore[misc]
 
 
@@ -142,4 +143,4 @@ def finish(folder: Path, record: Record, labels: Sequence[Mapping[int, str]] = (
         label_files.write(own, place, native.manifest_in(place).weights)
     done = {"version": VERSION, "finished": True}
     write_sealed(folder / RUN_RECORD, record.model_copy(update=done))
-    shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+    remove_tree(folder / CHECKPOINTS)

@@ -14,6 +14,7 @@ import pydantic
 import torch
 from torch import Tensor
 
+from hookline._buckets import BucketPath
 from hookline._sealed import read_json, read_sealed
 from hookline.coders.coder import Coder
 from hookline.coders.config import AnyConfig, Provenance
@@ -59,7 +60,9 @@ def part_name(rank: int) -> str:
 
 def committed(folder: Path) -> list[Path]:
     """The checkpoints in a run's `checkpoints` folder, oldest first."""
-    return sorted(path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+    found = sorted(path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+    # A bucket has no drafts under other names: a checkpoint is one until it has its manifest.
+    return [one for one in found if not isinstance(one, BucketPath) or (one / MANIFEST).is_file()]
 
 
 @contextmanager

@@ -2,15 +2,18 @@
 
 import pickle
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from torch import Tensor
 
+from hookline._buckets import BucketPath
+from hookline._files import local_copy
 from hookline._tensors import load_pickled
 from hookline.coders.formats.files import read_tensors
 from hookline.coders.formats.weights import REMEDY
-from hookline.errors import DamagedFileError, InputError
+from hookline.errors import BucketError, DamagedFileError, InputError
 
 Content = Mapping[str, Any]
 
@@ -34,10 +37,11 @@ def read_content(source: Path | BinaryIO) -> Content:
     if path is source and path.suffix == ".safetensors":
         return read_tensors(path, REMEDY)
     try:
-        content = load_pickled(source, stand_ins=_STAND_INS)
+        with local_copy(path) if path is source else nullcontext(source) as local:
+            content = load_pickled(local, stand_ins=_STAND_INS)
         if isinstance(content, _Fields):
             content = content.fields | {"config": content.fields["config"].fields}
-    except InputError:
+    except (InputError, BucketError):
         raise
     except pickle.UnpicklingError as error:
         raise InputError(
@@ -50,7 +54,9 @@ def read_content(source: Path | BinaryIO) -> Content:
 
 
 def path_of(source: Path | BinaryIO) -> Path:
-    return source if isinstance(source, Path) else Path(str(getattr(source, "name", "The file")))
+    if isinstance(source, Path | BucketPath):
+        return source
+    return Path(str(getattr(source, "name", "The file")))
 
 
 def tensors_in(content: object) -> dict[str, Tensor]:

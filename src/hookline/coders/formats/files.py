@@ -1,6 +1,5 @@
 """Reading and writing weights: a config file and its safetensors files, replaced together."""
 
-import filecmp
 import os
 import re
 import shutil
@@ -14,7 +13,17 @@ import pydantic
 import safetensors.torch
 from torch import Tensor
 
-from hookline._files import TEMPORARY_SUFFIX, check_folder, claim_folder, sync, writing
+from hookline._buckets import BucketPath
+from hookline._files import (
+    TEMPORARY_SUFFIX,
+    check_folder,
+    claim_folder,
+    local_copy,
+    move_in,
+    scratch_folder,
+    sync,
+    writing,
+)
 from hookline._sealed import file_checksum
 from hookline.errors import DamagedFileError, InputError
 
@@ -43,8 +52,10 @@ def write_tensors(
         if found := re.search(r"(?:os error|code:) (\d+)", str(error)):
             raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
         raise
-    # safetensors makes files that only their owner can read, whatever the umask.
-    path.chmod(path.parent.stat().st_mode & 0o666)
+    # safetensors makes files that only their owner can read, whatever the umask. A file system
+    # that refuses this gives every file the same mode anyway.
+    with suppress(OSError):
+        path.chmod(path.parent.stat().st_mode & 0o666)
     return Seal.of(path)
 
 
@@ -57,17 +68,18 @@ def read_tensors(path: Path, remedy: str, seal: Seal | None = None) -> dict[str,
 @contextmanager
 def mapped_tensors(path: Path, remedy: str, seal: Seal | None) -> Iterator[dict[str, Tensor]]:
     try:
-        size = path.stat().st_size
-        if seal is not None and size != seal.bytes:
-            raise DamagedFileError(
-                f"{path} has {size:,} bytes where {seal.bytes:,} were written. {remedy}"
-            )
-        if seal is not None and file_checksum(path) != seal.checksum:
-            raise DamagedFileError(
-                f"{path} does not match its checksum: it was changed or replaced after it was "
-                f"written. {remedy}"
-            )
-        yield safetensors.torch.load_file(path)
+        with local_copy(path, seal.checksum if seal else None) as local:
+            size = local.stat().st_size
+            if seal is not None and size != seal.bytes:
+                raise DamagedFileError(
+                    f"{path} has {size:,} bytes where {seal.bytes:,} were written. {remedy}"
+                )
+            if seal is not None and file_checksum(local) != seal.checksum:
+                raise DamagedFileError(
+                    f"{path} does not match its checksum: it was changed or replaced after it was "
+                    f"written. {remedy}"
+                )
+            yield safetensors.torch.load_file(local)
     except OSError as error:
         raise DamagedFileError(
             f"Cannot read {path}: {error.strerror or error}. {remedy}"
@@ -117,9 +129,7 @@ def saving(
         if surplus and not is_whole:
             # Without a config, nothing shows that these files are an earlier set's.
             check_folder(folder, what)
-        changed = surplus or [
-            name for name in present if not filecmp.cmp(draft / name, folder / name, shallow=False)
-        ]
+        changed = surplus or [name for name in present if _differ(draft / name, folder / name)]
         if changed and not overwrite:
             raise InputError(
                 f"{folder} already holds a different {changed[0]}, so {what} was not written "
@@ -136,8 +146,11 @@ def saving(
                 emptied.rmdir()
         for name in written:
             (folder / name).parent.mkdir(exist_ok=True)
-            (draft / name).replace(folder / name)
-            sync((folder / name).parent)
+            move_in(draft / name, folder / name)
+
+
+def _differ(new: Path, old: Path) -> bool:
+    return (checksum := file_checksum(new)) != file_checksum(old, checksum)
 
 
 def _matching(folder: Path, patterns: tuple[str, ...]) -> list[str]:
@@ -166,6 +179,10 @@ def layer_files(folder: Path, name: str, count: int | None = None) -> list[Path]
 
 @contextmanager
 def _draft(folder: Path) -> Iterator[Path]:
+    if isinstance(folder, BucketPath):
+        with writing(folder), scratch_folder() as draft:
+            yield draft
+        return
     # Several processes may save the same weights at once, so each has a draft folder of its own.
     prefix = f"draft-{socket.gethostname()}-"
     for earlier in folder.glob(f"{prefix}*{TEMPORARY_SUFFIX}"):

@@ -12,6 +12,7 @@ import safetensors
 import torch
 from torch import Tensor
 
+from hookline._files import local_copy
 from hookline.coders.coder import Coder
 from hookline.coders.config import (
     CoderConfig,
@@ -50,7 +51,7 @@ def in_path(pattern: str, path: Path) -> re.Match[str] | None:
 
     Links are not followed, because in the hub's cache a link leads to a file with no name.
     """
-    return re.search(pattern, Path(os.path.normpath(path.absolute())).as_posix())
+    return re.search(pattern, Path(os.path.normpath(str(path.absolute()))).as_posix())
 
 
 def matrix_shape(tensors: Mapping[str, Tensor], name: str, path: Path) -> torch.Size:
@@ -118,7 +119,7 @@ def write_weights(path: Path, tensors: Mapping[str, Tensor], provenance: Provena
 
 def written_provenance(path: Path) -> Provenance | None:
     """What `write_weights` recorded in these weights, if it wrote them."""
-    with safetensors.safe_open(path, "pt") as file:
+    with local_copy(path) as local, safetensors.safe_open(local, "pt") as file:
         recorded = (file.metadata() or {}).get(_PROVENANCE)
     try:
         return None if recorded is None else Provenance.model_validate_json(recorded)

@@ -12,6 +12,7 @@ import pydantic
 import torch
 from torch import Tensor
 
+from hookline._files import local_copy
 from hookline._sealed import read_json
 from hookline.coders.coder import Coder
 from hookline.coders.config import CoderConfig, CrosscoderConfig, Provenance, Source
@@ -49,7 +50,11 @@ class _Config(pydantic.BaseModel, protected_namespaces=()):
 
 def arrays_in(path: Path) -> dict[str, Tensor]:
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+        with (
+            local_copy(path) as local,
+            local.open("rb") as file,
+            np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays,
+        ):
             return {name: torch.from_numpy(arrays[name]) for name in arrays}
     except _DAMAGE as error:
         raise DamagedFileError(f"{path} is cut short or damaged ({error}). {REMEDY}") from error
