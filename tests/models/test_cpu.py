@@ -46,3 +46,17 @@ def test_gradients_other_dtypes_and_autocast_run_as_usual(model):
     plain = passes()
     with cpu.tuned(model):
         assert all(map(torch.equal, passes(), plain))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@torch.no_grad()
+def test_batches_of_many_sizes_reach_onednn_in_few_shapes(model):
+    layer, x = model.transformer.h[0].mlp.c_fc, torch.randn(2, 100, 256)
+    expected = layer(x)
+    with cpu.tuned(model), torch.profiler.profile(record_shapes=True) as profile:
+        found = {length: layer(x[:, :length]) for length in range(64, 81)}
+    for length, one in found.items():
+        torch.testing.assert_close(one, expected[:, :length])
+        assert one.is_contiguous()
+    products = [event for event in profile.events() if event.name == "mkldnn::_linear_pointwise"]
+    assert {event.input_shapes[0][0] for event in products} == {128, 144, 160}

@@ -14,6 +14,8 @@ from hookline.hooks.handles import MethodHook
 # With fewer rows or weights than these, preparing a product costs oneDNN more than it gains.
 _LEAST_ROWS = 128
 _LEAST_WEIGHTS = 1 << 18
+# Row counts are rounded up to this many binary digits, and to a multiple of this step.
+_SIZE_BITS, _LEAST_STEP = 5, 16
 
 
 @contextmanager
@@ -44,8 +46,22 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     large = weight.numel() >= _LEAST_WEIGHTS and x.shape[:-1].numel() >= _LEAST_ROWS
     tensors = (x, weight) if bias is None else (x, weight, bias)
     if large and _onednn_is_faster() and torch.backends.mkldnn.enabled and _plain(*tensors):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return _onednn_linear(x, weight, bias)
     return nn.functional.linear(x, weight, bias)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """oneDNN compiles 0.6 MB of code for each shape that it meets, and keeps a thousand of them.
+
+    Batches of text come in hundreds of sizes, so rows are padded to one of a few.
+    """
+    rows = x.flatten(0, -2)
+    step = max(2 ** (len(rows).bit_length() - _SIZE_BITS), _LEAST_STEP)
+    if spare := -len(rows) % step:
+        rows = torch.cat([rows, rows.new_zeros(spare, rows.shape[1])])
+    product = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    # Not a slice: autograd forbids changing in place a view that a custom function returns.
+    return product.resize_(*x.shape[:-1], len(weight))
 
 
 def _gelu(_: nn.Module, x: Tensor) -> Tensor:
