@@ -21,7 +21,7 @@ from hookline.analysis.evaluation import Evaluation, evaluate, outlier_warning
 from hookline.analysis.highlights import Highlight, Unlabelled, with_labels
 from hookline.coders import AnyCoder, SparseAutoencoderConfig
 from hookline.coders.architectures import architecture_named
-from hookline.collection import collect_from
+from hookline.collection import Stream, collect_from, stream
 from hookline.data.parts import choose_part
 from hookline.defaults import MODEL, RUN_TOKENS
 from hookline.errors import DamagedFileError, HooklineWarning, InputError
@@ -106,12 +106,16 @@ def run(
     transcoders: bool = False,
     cross_layer: bool = False,
     skip: bool = False,
+    live: bool = False,
+    buffer: int | None = None,
+    held_out: int | None = None,
 ) -> RunResult:
     """Collect, train, evaluate and report into the folder `out`, skipping what is finished.
 
     The arguments are those of `collect_from` and `train_sae`. With `overwrite`, nothing is skipped.
     With `transcoders`, every MLP of the model gets one, and `cross_layer` and `skip` are as for
-    `train_transcoders`.
+    `train_transcoders`. With `live`, training reads from the running model, `buffer` and `held_out`
+    are as for `stream`, and the store has only the held-out documents.
     """
     root, comm = as_path(out), get_global_communicator()
     transcoders = bool(transcoders or cross_layer)
@@ -125,6 +129,13 @@ def run(
             )
         if skip and not transcoders:
             raise InputError("Only a transcoder has a skip. Give transcoders=True (--transcoders).")
+        if live and (max_norm is not None or label_column is not None):
+            raise InputError(
+                "max_norm and label_column are for a store of all the rows, which a live run does "
+                "not have. Leave them out, or leave out live (--live)."
+            )
+        if not live and (buffer is not None or held_out is not None):
+            raise InputError("buffer and held_out are for a live run. Give live=True (--live).")
         if device is None and not isinstance(model, str | os.PathLike):
             device = str(models.as_loaded(model, tokenizer=tokenizer).device)
         _check_training(architecture, latents, k, rows, seed, kernels, device)
@@ -150,36 +161,37 @@ def run(
         if comm.get_rank() == 0:
             claim_folder(root, "a run", mark=_MARK)
     what = f"the inputs and outputs of {len(sites) // 2} MLPs" if transcoders else sites[0]
-    say(f"Collecting {what} of {loaded.name}.")
+    say(f"{'Streaming' if live else 'Collecting'} {what} of {loaded.name}.")
+    reading: dict[str, Any] = {
+        "sites": sites,
+        "tokens": tokens,
+        "text_column": text_column,
+        "dtype": dtype,
+        "model_dtype": model_dtype,
+        "context": context,
+        "roles": roles,
+        "pack": pack,
+        "mix": mix,
+        "encoding": encoding,
+        "token_dtype": token_dtype,
+    }
+    source: Stream | Path = store
     with warnings.catch_warnings():
         if tokens == RUN_TOKENS:  # The default is only a limit, which nobody asked to reach.
             warnings.filterwarnings("ignore", "The data has only", HooklineWarning)
-        collect_from(
-            loaded,
-            data,
-            out=store,
-            sites=sites,
-            tokens=tokens,
-            text_column=text_column,
-            label_column=label_column,
-            dtype=dtype,
-            max_norm=max_norm,
-            model_dtype=model_dtype,
-            context=context,
-            roles=roles,
-            pack=pack,
-            mix=mix,
-            encoding=encoding,
-            token_dtype=token_dtype,
-            overwrite=overwrite,
-        )
+        if live:
+            source = stream(loaded, data, buffer=buffer, held_out=held_out, **reading)
+            source.held_out(store, overwrite=overwrite)
+        else:
+            reading |= {"label_column": label_column, "max_norm": max_norm}
+            collect_from(loaded, data, out=store, overwrite=overwrite, **reading)
     if overwrite:
         comm.on_first_rank(lambda: _discard_results(root, but=folder))
     train: Any = train_sae
     if transcoders:
         train = partial(train_transcoders, cross_layer=cross_layer, skip=skip)
     coder = train(
-        store,
+        source,
         architecture=architecture,
         latents=latents,
         k=k,

@@ -46,7 +46,7 @@ def run(
     site: Annotated[
         str | None, typer.Option(help="A module's path. [default: a middle block]")
     ] = None,
-    tokens: Annotated[int, typer.Option(min=1, help="How many to collect.")] = RUN_TOKENS,
+    tokens: Annotated[int, typer.Option(min=1, help="How many to collect or stream.")] = RUN_TOKENS,
     text_column: TextColumn = None,
     label_column: Annotated[
         str | None, typer.Option(help="The data's column of labels, to probe the store later.")
@@ -77,6 +77,15 @@ def run(
     transcoders: EveryMlp = False,
     cross_layer: CrossLayer = False,
     skip: Skip = False,
+    live: Annotated[
+        bool, typer.Option("--live", help="Train as the model runs, and store only held-out rows.")
+    ] = False,
+    buffer: Annotated[
+        int | None, suited_count("With --live: rows that are shuffled together, over all ranks.")
+    ] = None,
+    held_out: Annotated[
+        int | None, suited_count("With --live: rows to store for evaluation and the report.")
+    ] = None,
 ) -> None:
     """Collect, train, evaluate and report. Finished stages are skipped."""
     result = hl.run(
@@ -110,6 +119,9 @@ def run(
         transcoders=transcoders,
         cross_layer=cross_layer,
         skip=skip,
+        live=live,
+        buffer=buffer,
+        held_out=held_out,
     )
     if as_json:
         paths = {"store": result.store, result.coder.name: result.coder, "report": result.report}
