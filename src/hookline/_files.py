@@ -9,7 +9,6 @@ import socket
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -28,6 +27,8 @@ UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 """How a file system says that it does not have a call at all."""
 
 T = TypeVar("T")
+
+_scratches: dict[int, Path] = {}
 
 
 def as_path(path: PathLike) -> Path:
@@ -84,9 +85,15 @@ def writing(path: Path) -> Iterator[None]:
         raise failure from error
 
 
-@cache
-def _scratch(process: int) -> Path:
+def _scratch() -> Path:
     """This process's folder for files on their way to or from a bucket."""
+    if (process := os.getpid()) not in _scratches:
+        # Of two threads that come at once, both use the first one's.
+        _scratches.setdefault(process, _new_scratch(process))
+    return _scratches[process]
+
+
+def _new_scratch(process: int) -> Path:
     prefix = f"hookline-{socket.gethostname()}-"
     for earlier in Path(tempfile.gettempdir()).glob(f"{prefix}*{TEMPORARY_SUFFIX}"):
         owner = earlier.name.removeprefix(prefix).partition("-")[0]
@@ -105,7 +112,7 @@ def _scratch(process: int) -> Path:
 def temporary_name(path: Path) -> Path:
     """Where `path` is written until it is whole. For an object that is on the local disk."""
     if isinstance(path, BucketPath):
-        return _scratch(os.getpid()) / xxhash.xxh3_128_hexdigest(str(path).encode())
+        return _scratch() / xxhash.xxh3_128_hexdigest(str(path).encode())
     return path.with_name(path.name + TEMPORARY_SUFFIX)
 
 
@@ -118,7 +125,7 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     except OSError as error:
         # Some cluster file systems have nothing to flush. A flush that failed is another matter.
-        if error.errno not in (errno.EBADF, *UNSUPPORTED):
+        if error.errno not in UNSUPPORTED and not (error.errno == errno.EBADF and path.is_dir()):
             raise
     finally:
         os.close(descriptor)
@@ -174,7 +181,7 @@ def remove_tree(folder: Path) -> None:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(dir=_scratch(os.getpid())) as folder:
+    with tempfile.TemporaryDirectory(dir=_scratch()) as folder:
         yield Path(folder)
 
 

@@ -14,7 +14,7 @@ import xxhash
 
 from hookline._buckets import objects
 from hookline._buckets.objects import Address
-from hookline._buckets.requests import persist
+from hookline._buckets.requests import Reply, persist
 from hookline.errors import InputError
 
 
@@ -123,10 +123,13 @@ class BucketPath:
         return PurePosixPath(*self.parts).relative_to(PurePosixPath(*other.parts))
 
     def stat(self) -> Entry:
+        reply = self._head()
+        return Entry(reply["ContentLength"], reply["ETag"])
+
+    def _head(self) -> Reply:
         if not self.address.key:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        reply = persist(f"look for {self}", lambda: self.address.send("head_object"))
-        return Entry(reply["ContentLength"], reply["ETag"])
+        return persist(f"look for {self}", lambda: self.address.send("head_object"))
 
     def is_file(self) -> bool:
         with suppress(FileNotFoundError):
@@ -186,6 +189,12 @@ class BucketPath:
 
     def checksum(self, expected: str | None = None) -> str:
         return objects.download(self.address, None, expected)["Checksum"]
+
+    def was_uploaded_with(self, checksum: str) -> bool:
+        """Whether the object's own metadata gives this checksum. Its bytes are not read."""
+        with suppress(FileNotFoundError):
+            return self._head()["Metadata"].get(objects.CHECKSUM) == checksum
+        return False
 
     def download(self, to: Path, expected: str | None = None) -> None:
         with to.open("wb") as file:

@@ -32,6 +32,17 @@ _CREDENTIALS = (
     "they may do in the bucket."
 )
 
+_REMEDIES = {
+    "NoSuchBucket": "Create the bucket, or check its name.",
+    "NotImplemented": "Upgrade the server, or use a disk and copy the files.",
+    **dict.fromkeys(
+        ("301", "PermanentRedirect", "AuthorizationHeaderMalformed"),
+        "Set AWS_DEFAULT_REGION to the bucket's region, and check AWS_ENDPOINT_URL.",
+    ),
+}
+# Refusals that Hookline asks for. Any other may be one of these with a flipped byte.
+_EXPECTED = {"PreconditionFailed", "NoSuchUpload", "InvalidRange"}
+
 _systems: dict[tuple[object, ...], Any] = {}
 
 
@@ -92,12 +103,12 @@ def persist(doing: str, attempt: Callable[[], T]) -> T:
     Only a missing object raises an `OSError`. Callers take those for damage, which a failure of the
     network is not.
     """
-    failed_at, pause = None, 0.02
+    failed_at, pause, refusals = None, 0.02, set(_EXPECTED)
     while True:
         try:
             return attempt()
         except Exception as error:
-            cause = _passing_cause(doing, error)
+            cause = _passing_cause(doing, error, refusals)
         failed_at = failed_at or time.monotonic()
         patience = seconds_from_environment("HOOKLINE_RETRY_SECONDS", _RETRY_SECONDS)
         if time.monotonic() - failed_at > patience:
@@ -111,8 +122,11 @@ def persist(doing: str, attempt: Callable[[], T]) -> T:
         pause = min(2 * pause, 5, patience / 10)
 
 
-def _passing_cause(doing: str, error: Exception) -> str:
-    """Describe `error` if another try may succeed, and otherwise raise what it means."""
+def _passing_cause(doing: str, error: Exception, believed: set[str]) -> str:
+    """Describe `error` if another try may succeed, and otherwise raise what it means.
+
+    A refusal is raised only if it is among the `believed`, which it then joins.
+    """
     if isinstance(error, Garbled):
         return str(error)
     file_system()  # Without the extra, this says so before the imports below fail.
@@ -130,9 +144,15 @@ def _passing_cause(doing: str, error: Exception) -> str:
         cause = _without_secrets(f"{code} ({str(details.get('Message')).rstrip('.')})")
         if code in _PASSING or str(status) in _PASSING or (status >= 500 and status != 501):
             return f"the server answered {cause}"
-        if code in ("NoSuchKey", "404"):
+        # The reply to a HEAD has no body, and so gives only its status.
+        if code == "NoSuchKey" or (code, answer.operation_name) == ("404", "HeadObject"):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)) from None
-        remedy = "Create the bucket, or check its name." if code == "NoSuchBucket" else _CREDENTIALS
+        if code not in believed:
+            believed.add(code)
+            return f"the server answered {cause}"
+        if code == "404":
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)) from None
+        remedy = _REMEDIES.get(code, _CREDENTIALS)
         refusal = Refused(f"Cannot {doing}: the server answered {cause}. {remedy}")
         refusal.code = code
         raise refusal from None

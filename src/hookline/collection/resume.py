@@ -1,7 +1,7 @@
 """Deciding what a store still lacks, and refusing to add to one that was made differently."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from hookline._console import say
 from hookline.data.source import PARTIAL
-from hookline.errors import DamagedFileError, InputError
+from hookline.errors import InputError
 from hookline.models import Batch
-from hookline.store import draft, open_store
+from hookline.store import draft
 from hookline.store.manifest import MANIFEST, Manifest, Provenance, Record, Shard, read_manifest
 from hookline.store.shard import DIGEST_MODULUS
 
@@ -51,8 +51,7 @@ def inspect_folder(root: Path, provenance: Provenance, lock: ExitStack) -> Found
     """Look at `root`, and lock it unless there is nothing left to do."""
     if (finished := stored_manifest(root)) and finished.complete:
         _refuse_changes(root, finished.provenance, provenance)
-        with suppress(DamagedFileError):
-            open_store(root).verify()
+        if draft.is_sound(root, finished):
             return Found(finished, finished=True)
     manifest = lock.enter_context(draft.hold(root))
     if manifest is None:

@@ -10,7 +10,7 @@ from typing import cast
 
 import xxhash
 
-from hookline._buckets import BucketPath
+from hookline._buckets import BucketPath, side_by_side
 from hookline._console import format_bytes, say
 from hookline._files import (
     PathLike,
@@ -24,7 +24,7 @@ from hookline._files import (
 from hookline._locking import locked, remove_lock_file
 from hookline._replacing import check_replaceable, remove_empty_folders
 from hookline.errors import DamagedFileError, HooklineWarning, InputError, WriteError
-from hookline.store.integrity import content_problem
+from hookline.store.integrity import content_problem, read_checked
 from hookline.store.manifest import (
     CHECKSUMS,
     COLUMNS,
@@ -46,7 +46,7 @@ from hookline.store.manifest import (
     store_files,
     write_manifest,
 )
-from hookline.store.reader import Store
+from hookline.store.reader import Store, open_store
 from hookline.store.shard_folder import ShardFolder
 from hookline.store.splits import index_documents
 from hookline.store.watch import condemned, reprieve
@@ -97,6 +97,27 @@ def announce_row_size(root: Path, row_bytes: int) -> None:
     say(f"Each row needs {format_bytes(row_bytes)} of disk space; {free} is free.")
 
 
+def is_sound(root: Path, manifest: Manifest) -> bool:
+    """Whether a finished store needs no repair."""
+    try:
+        if not isinstance(root, BucketPath):
+            open_store(root).verify()
+            return True
+        for name, checksum in manifest.extras().items():
+            read_checked(root / name, checksum)
+    except DamagedFileError:
+        return False
+    files = (file for one in manifest.shards for file in shard_files(root, manifest.columns, one))
+    return all(side_by_side(_is_intact, files, 64))
+
+
+def _is_intact(file: ShardFile) -> bool:
+    """An object never changes under its metadata, so one that Hookline uploaded is not fetched."""
+    if isinstance(file.path, BucketPath) and file.path.was_uploaded_with(file.checksum):
+        return True
+    return not content_problem(file)
+
+
 def intact_records(root: Path, manifest: Manifest) -> tuple[list[Record], int]:
     """The records of the shards that are whole, and how many others there are.
 
@@ -107,7 +128,7 @@ def intact_records(root: Path, manifest: Manifest) -> tuple[list[Record], int]:
 
     def is_whole(file: ShardFile) -> bool:
         if listed is None:
-            return not content_problem(file)
+            return _is_intact(file)
         entry = listed.get(cast(BucketPath, file.path))
         return entry is not None and entry.st_size == file.size
 

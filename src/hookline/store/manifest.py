@@ -197,6 +197,11 @@ class Manifest(_Frozen):
             documents_checksum=None,
         )
 
+    def extras(self) -> dict[str, str]:
+        """The files that belong to no shard, with their checksums."""
+        named = {ITEMS: self.items_checksum, DOCUMENTS: self.documents_checksum}
+        return {name: checksum for name, checksum in named.items() if checksum}
+
     def changed(self, **fields: Any) -> "Manifest":
         return Manifest(**{**dict(self), **fields})
 

@@ -16,7 +16,7 @@ import torch
 import xxhash
 
 from hookline._buckets import BucketPath
-from hookline._files import drop_temporary, publish, temporary_name, write_atomically, writing
+from hookline._files import drop_temporary, publish, temporary_name, writing
 from hookline._sealed import write_sealed
 from hookline.errors import InputError
 from hookline.store import sequences
@@ -94,6 +94,8 @@ class _OpenShard:
             raise
 
     def _commit(self) -> None:
+        tokens = self._write_sequences() if self.sequences else None
+        blocks_checksum = self._write_checksums() if self.rows else None
         publish(*self.paths)
         shard = Shard(
             start=self.start,
@@ -101,26 +103,31 @@ class _OpenShard:
             rows=self.rows,
             checksums=[digest.hexdigest() for digest in self.hashes],
             digest=self.digest,
-            sequences=self._write_sequences() if self.sequences else None,
-            blocks_checksum=self._write_checksums() if self.rows else None,
+            sequences=tokens,
+            blocks_checksum=blocks_checksum,
         )
         record = Record(shard=shard, statistics=self.statistics, left_out=self.left_out)
         write_sealed(record_path(self.root, self.start), record, unique=True)
 
     def _write_checksums(self) -> str:
         content = b"".join(digest.block_checksums().tobytes() for digest in self.hashes)
-        write_atomically(checksums_path(self.root, self.start), content)
+        self._add_file(checksums_path(self.root, self.start), content)
         return xxhash.xxh3_64_hexdigest(content)
 
     def _write_sequences(self) -> SequenceFile:
         content = sequences.pack(self.sequences)
-        write_atomically(sequences_path(self.root, self.start), content)
+        self._add_file(sequences_path(self.root, self.start), content)
         return SequenceFile(
             size=len(content),
             checksum=xxhash.xxh3_64_hexdigest(content),
             lowest=min(self.sequences),
             highest=max(self.sequences),
         )
+
+    def _add_file(self, path: Path, content: bytes) -> None:
+        self.paths.append(path)
+        with writing(path):
+            temporary_name(path).write_bytes(content)
 
     def discard(self) -> None:
         for path in self.paths:

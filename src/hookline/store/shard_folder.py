@@ -19,8 +19,6 @@ from hookline.store.integrity import (
     wrong_size,
 )
 from hookline.store.manifest import (
-    DOCUMENTS,
-    ITEMS,
     MANIFEST,
     ColumnSpec,
     Manifest,
@@ -123,11 +121,9 @@ class ShardFolder:
                 return problem
 
             problems = side_by_side(check, files, self._kind.at_once)
-        extras = {ITEMS: self.manifest.items_checksum, DOCUMENTS: self.manifest.documents_checksum}
-        for name, checksum in extras.items():
+        for name, checksum in self.manifest.extras().items():
             try:
-                if checksum:
-                    read_checked(self.root / name, checksum)
+                read_checked(self.root / name, checksum)
             except DamagedFileError:
                 problems.append(f"{self.root / name} is missing or does not match its checksum")
         raise_problems(problems)

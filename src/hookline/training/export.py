@@ -72,17 +72,20 @@ def _write_one(shares: Shares, recipe: Recipe, folder: Path, comm: Communicator)
         with comm.agree(), writing(path):
             if is_first:
                 folder.mkdir(exist_ok=True)
-                file = stack.enter_context(stack.enter_context(atomic_path(path)).open("wb"))
+                temporary = stack.enter_context(atomic_path(path))
+                file = stack.enter_context(temporary.open("wb"))
                 file.write(len(text).to_bytes(8, "little") + text)
         for name in header:
             for block in _blocks(shares, name, recipe.config, comm):
                 with comm.agree(), writing(path):
                     if is_first:
                         file.write(as_bytes(block.cpu()).numpy().data)
-        with comm.agree(patient=True):
-            stack.close()
+        with comm.agree(patient=True), writing(path):
             if is_first:
-                native.describe(folder, recipe.config, recipe.provenance, Seal.of(path))
+                file.close()
+                seal = Seal.of(temporary)
+                stack.close()
+                native.describe(folder, recipe.config, recipe.provenance, seal)
 
 
 def _blocks(shares: Shares, name: str, config: CoderConfig, comm: Communicator) -> Iterator[Tensor]:

@@ -63,9 +63,8 @@ def _local_folder(folder: Path) -> Iterator[Path]:
     try:
         yield local
     except BaseException:
-        with suppress(
-            HooklineError
-        ):  # The last lines may explain the failure, and must not hide it.
+        # The last lines may explain the failure, but a failed upload must not hide it.
+        with suppress(HooklineError):
             upload_logs(folder)
         raise
     else:
