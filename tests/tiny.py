@@ -167,3 +167,14 @@ def recordings(folder, seconds=(0.3, 0.75, 0.5), rate=16_000):
         (Path(folder) / label).mkdir(parents=True, exist_ok=True)
         soundfile.write(Path(folder) / label / f"{number}.wav", sound, rate)
     return Path(folder)
+
+
+def read_little_ahead(patch):
+    """Make a few thousand tokens a large corpus. `patch` is `monkeypatch.setattr`, or `setattr`."""
+    from hookline.data import grouping, text, tokens, windows
+
+    patch(text, "READ_AHEAD_TOKENS", 2000)
+    patch(windows, "READ_AHEAD_TOKENS", 2000)
+    patch(text, "_STRETCH_TOKENS", 2000)
+    patch(grouping, "_WINDOW_TOKENS", 2000)
+    patch(tokens, "_LARGEST_GROUP", 2000)

@@ -60,7 +60,9 @@ def test_a_run_in_a_bucket_is_the_run_on_a_disk_and_serves_every_command(bucket,
     succeeds("probe", store, "--out", f"{bucket}/probes")
     succeeds("convert", store, "--dtype", "int8", "--out", f"{bucket}/int8")
     succeeds("convert", sae, "--format", "saelens", "--out", f"{bucket}/saelens")
-    succeeds("train", f"{bucket}/int8", "--k", "2,3", "--rows", 500, "--out", f"{bucket}/sweep")
+    succeeds(
+        "train", f"{bucket}/int8", "--k", 2, "--k", 3, "--rows", 500, "--out", f"{bucket}/sweep"
+    )
     written = contents(bucket)
     assert {"report.html", "cat.html", "saelens/cfg.json", "int8/manifest.json"} < written.keys()
     probe = next(name for name in written if name.endswith("probe.json"))

@@ -1,5 +1,8 @@
 """Data that is known to be sparse: each row is a few of a dictionary's directions."""
 
+from contextlib import contextmanager, suppress
+from unittest import mock
+
 import torch
 
 import hookline as hl
@@ -8,6 +11,7 @@ from hookline.coders.formats.checkpoint import Layer
 from hookline.kernels import kernels_for
 from hookline.parallel import Communicator
 from hookline.training.rows import Pair
+from hookline.training.run import Run
 from hookline.training.settings import Recipe
 from hookline.training.start import start
 from hookline.training.state import State
@@ -85,3 +89,18 @@ def interrupt_at(step):
             raise KeyboardInterrupt
 
     return log
+
+
+@contextmanager
+def stopping_after(step):
+    """A log is called only on the first rank, and only now and then."""
+    advance = Run.advance
+
+    def advance_or_stop(run, *batch):
+        if run.position.step == step:
+            raise KeyboardInterrupt
+        advance(run, *batch)
+
+    with mock.patch.object(Run, "advance", advance_or_stop), suppress(KeyboardInterrupt):
+        yield
+        raise AssertionError(f"The run ended before step {step}.")

@@ -202,6 +202,13 @@ class Stream:
             model=self.model.name,
         )
 
+    def __fspath__(self) -> str:
+        """Whatever reads a store asks for its path, and so gives this remedy."""
+        raise InputError(
+            "Only training reads a stream. Here, give the store of its held-out documents: "
+            "stream.held_out()."
+        )
+
     def held_out(self, out: PathLike | None = None, *, overwrite: bool = False) -> Store:
         """A store of the documents that training leaves out, for evaluation and reports.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from hookline import models
 from hookline._arguments import check_choice, length_of
+from hookline._buckets import BucketPath
 from hookline._files import PathLike, as_path
 from hookline.collection.batches import MASK_KEY, BatchReader
 from hookline.collection.job import Job, fill_store
@@ -112,6 +113,8 @@ def collect(
         )
         with explained:
             fill_store(root, job)
+    if isinstance(root, BucketPath):
+        return str(root)
     return os.path.join(save_path or ".", dataset_name)  # noqa: PTH118 (Path would drop a "./")
 
 

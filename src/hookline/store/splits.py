@@ -36,9 +36,8 @@ def index_documents(store: NamedColumns) -> tuple[int | None, bytes | None]:
     if not _groups(store, "document"):
         return None, None
     runs = np.stack(_runs(store["document"])).astype("<i8")
-    return len(np.unique(runs[1])), runs.tobytes() if runs.nbytes < store[
-        "document"
-    ].nbytes else None
+    is_shorter = runs.nbytes < store["document"].nbytes
+    return len(np.unique(runs[1])), runs.tobytes() if is_shorter else None
 
 
 def partition(store: NamedColumns, fractions: Sequence[float], seed: int) -> list[Rows]:

@@ -46,6 +46,8 @@ class LoaderRows:
     `sites` are the fields of a `Provenance` that say where these rows come from in a model.
     """
 
+    keeps_rows = True
+
     def __init__(
         self,
         columns: Mapping[str, list[Part]],
@@ -106,6 +108,9 @@ class LoaderRows:
 
     def steps_for(self, rows: int, batch_size: int) -> int:
         return count_steps(rows, len(self), batch_size)
+
+    def buffers(self) -> dict[object, int]:
+        return {}
 
     def sketches(self) -> tuple[()]:
         return ()
@@ -261,7 +266,8 @@ def rows_side_by_side(parts: Sequence[Part], **choices: Any) -> LoaderRows:
 
 
 def stores_in(data: Data) -> list[Store]:
-    """The stores that `data` names: none if it is a tensor or an array."""
+    """The stores that `data` names: none if it is a stream, a tensor or an array."""
     given = list(data) if isinstance(data, list | tuple) else [data]
-    stores = [one for one in given if isinstance(one, Store | str | os.PathLike)]
+    named = (one for one in given if not isinstance(one, Stream))
+    stores = [one for one in named if isinstance(one, Store | str | os.PathLike)]
     return [as_store(store) for store in stores] if len(stores) == len(given) else []

@@ -47,7 +47,9 @@ def check_machine(
         for _, recipe, folder, _ in jobs
         if options.overwrite or not (folder and run_folder.result_in(folder, recipe).exists())
     ]
-    return device, kernels, check_room(recipes, jobs[0].folder is None, device, comm)
+    buffers = {stream: size for job in jobs for stream, size in job.source.buffers().items()}
+    room = check_room(recipes, jobs[0].folder is None, device, comm, sum(buffers.values()))
+    return device, kernels, room
 
 
 def train(

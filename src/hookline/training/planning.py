@@ -153,8 +153,9 @@ def make_recipe(
         )
     if tuning.order == "blocked" and (options.memory or identity["stored_dtype"] == "tensor"):
         raise InputError("The blocked order is for rows on disk. Leave the tuning's order out.")
-    # One pass, or several over a small store.
-    rows = options.rows or max(available, min(_ENOUGH_ROWS, _MOST_EPOCHS * available))
+    # One pass, or several over few rows, unless each pass would run the model again.
+    epochs = _MOST_EPOCHS if source.keeps_rows else 1
+    rows = options.rows or max(available, min(_ENOUGH_ROWS, epochs * available))
     # A short run gains more from further steps than from larger ones.
     batch_size = min(options.batch_size or power_of_two(rows**0.5, 32, 4096), available)
     steps = source.steps_for(rows, batch_size)

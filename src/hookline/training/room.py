@@ -54,11 +54,16 @@ def fits_whole(recipe: Recipe, ranks: int) -> bool:
 
 
 def check_room(
-    recipes: list[Recipe], gathers: bool, device: torch.device, comm: Communicator
+    recipes: list[Recipe],
+    gathers: bool,
+    device: torch.device,
+    comm: Communicator,
+    buffers: int = 0,
 ) -> int:
     """The bytes to spare. Asked beforehand, as the system kills a process that takes too much.
 
-    `gathers` says that every rank will hold the finished coders whole.
+    `gathers` says that every rank will hold the finished coders whole. `buffers` is the bytes of
+    the streams' rows.
     """
     ranks, held, added = comm.get_size(), 0, 0
     for recipe in recipes:
@@ -69,12 +74,13 @@ def check_room(
     # At the end the moments are gone, which leaves a third of what was held.
     at_the_end = held // 3 + gathers * sum(map(_whole_bytes, recipes))
     # A CUDA graph keeps a step's working memory to itself, and a short batch needs its own.
-    needed = max(held, at_the_end) + added * (2 if replays_on(device, comm) else 1)
+    needed = max(held + buffers, at_the_end) + added * (2 if replays_on(device, comm) else 1)
     sharing = len(comm.ranks_on_this_host()) if device.type == "cpu" else 1
     if needed > (free := available_memory(device) // sharing):
         without_folder = " With out=, no rank has to hold the finished coder whole."
+        buffered = f" The buffer (--buffer) takes {format_bytes(buffers)} of that."
         raise InputError(
             f"Training needs {format_bytes(needed)} on {device}, which has {format_bytes(free)} "
-            f"free. {REMEDY}" + without_folder * (at_the_end > held)
+            f"free. {REMEDY}" + without_folder * (at_the_end > held) + buffered * (buffers > 0)
         )
     return free - needed

@@ -116,6 +116,8 @@ class RowSource(Protocol):
     """One site, or each of a crosscoder's, or one for each layer of a cross-layer transcoder."""
     writes: list[Site]
     """What is predicted from each of `reads`. It is empty if those are reconstructed."""
+    keeps_rows: bool
+    """Whether a second pass reads the same rows, rather than computing them again."""
 
     @property
     def origin(self) -> object:
@@ -129,6 +131,9 @@ class RowSource(Protocol):
 
     def identity(self) -> dict[str, Any]:
         """The fields of a `Recipe` that say which rows these are, and which are held out."""
+
+    def buffers(self) -> dict[object, int]:
+        """The bytes that each stream's buffer will take on this rank's device."""
 
     def verify(self) -> None:
         """Raise if the rows are damaged."""

@@ -53,6 +53,7 @@ class StreamRows:
         self._stream = first = self._streams[0]
         self._length, self.total = min(len(first), rows or len(first)), len(first)
         self.origin: object = first
+        self.keeps_rows = self._length <= first.buffer
         self.reads, self.writes = (
             [Site(site, stream._shapes[site]) for stream, site in side] for side in (reads, writes)
         )
@@ -113,6 +114,9 @@ class StreamRows:
     def _source(self, column: Column) -> Source:
         model, number = column.stream.model, self._streams.index(column.stream)
         return Source(site=column.site, model=model.name, revision=model.revision, store=number)
+
+    def buffers(self) -> dict[object, int]:
+        return {stream: stream._share_bytes() for stream in self._streams}
 
     def verify(self) -> None:
         """Nothing is stored that could be damaged."""
