@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 LOWEST ?= .venv-lowest
 
-.PHONY: demo test lint bench lowest gpu
+.PHONY: demo test lint bench lowest gpu kills
 
 demo: .venv/.base
 	$(BIN)/hookline run --out demo
@@ -19,6 +19,10 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# Kills collection and training at 1,000 random moments, or at KILLS.
+kills: .venv/.dev
+	$(BIN)/python -m scripts.random_kills $(KILLS)
 
 # The tests on the oldest release of every dependency. That PyTorch is a CUDA build of several GB.
 lowest: $(LOWEST)/.installed

@@ -230,9 +230,9 @@ def server():
 
 
 @contextmanager
-def in_background(delay=0.0, fault_rate=0.0):
+def in_background(*options):
     """Point this process at a server and a proxy in others, and yield a new bucket's URL."""
-    with _child("--delay", delay, "--fault-rate", fault_rate) as (endpoint, bucket):
+    with _child(*options) as (endpoint, bucket):
         isolate(endpoint)
         yield bucket
 

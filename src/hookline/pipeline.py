@@ -109,13 +109,16 @@ def run(
     live: bool = False,
     buffer: int | None = None,
     held_out: int | None = None,
+    batch_size: int | None = None,
+    batch_tokens: int | None = None,
 ) -> RunResult:
     """Collect, train, evaluate and report into the folder `out`, skipping what is finished.
 
-    The arguments are those of `collect_from` and `train_sae`. With `overwrite`, nothing is skipped.
-    With `transcoders`, every MLP of the model gets one, and `cross_layer` and `skip` are as for
-    `train_transcoders`. With `live`, training reads from the running model, `buffer` and `held_out`
-    are as for `stream`, and the store has only the held-out documents.
+    The arguments are those of `collect_from` and `train_sae`, and `batch_size` is training's.
+    With `overwrite`, nothing is skipped. With `transcoders`, every MLP of the model gets one, and
+    `cross_layer` and `skip` are as for `train_transcoders`. With `live`, training reads from the
+    running model, `buffer` and `held_out` are as for `stream`, and the store has only the held-out
+    documents.
     """
     root, comm = as_path(out), get_global_communicator()
     transcoders = bool(transcoders or cross_layer)
@@ -138,6 +141,7 @@ def run(
             raise InputError("buffer and held_out are for a live run. Give live=True (--live).")
         if device is None and not isinstance(model, str | os.PathLike):
             device = str(models.as_loaded(model, tokenizer=tokenizer).device)
+        optional_whole_number("batch_size", batch_size)
         _check_training(architecture, latents, k, rows, seed, kernels, device)
         if overwrite:
             check_replaceable(root, "a run", _run_files)
@@ -169,6 +173,7 @@ def run(
         "dtype": dtype,
         "model_dtype": model_dtype,
         "context": context,
+        "batch_tokens": batch_tokens,
         "roles": roles,
         "pack": pack,
         "mix": mix,
@@ -196,6 +201,7 @@ def run(
         latents=latents,
         k=k,
         rows=rows,
+        batch_size=batch_size,
         seed=seed,
         out=folder,
         device=device,

@@ -91,6 +91,7 @@ def test_only_what_the_bucket_really_holds_is_called_damage(bucket, proxy, monke
         path.read_bytes()
 
 
+@pytest.mark.filterwarnings("ignore:os.fork:RuntimeWarning")  # If a test has started JAX.
 def test_a_forked_child_makes_its_own_connections(bucket):
     (path := as_path(f"{bucket}/a")).write_bytes(b"parent")
     copy = path.with_name("b")

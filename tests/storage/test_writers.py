@@ -176,5 +176,5 @@ def test_a_file_system_without_locks_modes_or_flushed_folders(tmp_path, monkeypa
 
 def test_a_flush_that_fails_is_an_error_that_blames_the_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", failing_with(errno.EIO))
-    with pytest.raises(WriteError, match="Input/output error. Check the disk"):
+    with pytest.raises(WriteError, match=r"Input/output error\. Check the disk"):
         collect(tmp_path)

@@ -101,7 +101,7 @@ def test_a_stopped_run_computes_one_buffer_again_and_ends_the_same(model, data, 
     planted.assert_same(resumed, train(model, data))
     assert len(steps) == 42 - step // 3 * 3
     # A buffer has seven steps. The first rows are run twice: for their shapes, and to compare them.
-    buffers = -(-len(steps) // 7)
+    buffers = len(steps) // 7 + 1
     assert 1000 * buffers < sum(counts) < 1.2 * (1000 * buffers + 2 * 512)
 
 

@@ -37,6 +37,10 @@ Encoding = Annotated[
     str | None, typer.Option(help="The text files' encoding, such as cp1254. [default: UTF-8]")
 ]
 TokenDtype = Annotated[str | None, typer.Option(help="The integers of a .bin: uint16, uint32...")]
+BatchTokens = Annotated[
+    int | None,
+    typer.Option(min=1, help="Tokens per pass of the model. [default: suits the device]"),
+]
 Context = Annotated[
     int | None,
     typer.Option(min=1, help="Tokens per sequence. [default: 128; 2048 for chats and token ids]"),

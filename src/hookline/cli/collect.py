@@ -8,6 +8,7 @@ import typer
 import hookline as hl
 from hookline._console import format_bytes
 from hookline.cli._shared import (
+    BatchTokens,
     Context,
     Data,
     Device,
@@ -66,9 +67,7 @@ def collect(
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Sequences or images per forward pass.")
     ] = None,
-    batch_tokens: Annotated[
-        int | None, typer.Option(min=1, help="Or tokens per pass. [default: suits the device]")
-    ] = None,
+    batch_tokens: BatchTokens = None,
     revision: Annotated[str | None, typer.Option(help="The model's branch or commit.")] = None,
     device: Device = None,
     as_json: Json = False,

@@ -7,6 +7,7 @@ import typer
 
 import hookline as hl
 from hookline.cli._shared import (
+    BatchTokens,
     Context,
     CrossLayer,
     Data,
@@ -86,6 +87,10 @@ def run(
     held_out: Annotated[
         int | None, suited_count("With --live: rows to store for evaluation and the report.")
     ] = None,
+    batch_size: Annotated[
+        int | None, suited_count("Rows per training step, over all ranks.")
+    ] = None,
+    batch_tokens: BatchTokens = None,
 ) -> None:
     """Collect, train, evaluate and report. Finished stages are skipped."""
     result = hl.run(
@@ -122,6 +127,8 @@ def run(
         live=live,
         buffer=buffer,
         held_out=held_out,
+        batch_size=batch_size,
+        batch_tokens=batch_tokens,
     )
     if as_json:
         paths = {"store": result.store, result.coder.name: result.coder, "report": result.report}
