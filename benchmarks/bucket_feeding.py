@@ -1,10 +1,11 @@
 """A shuffled epoch from a bucket.
 
 2.1 GB of distilgpt2 rows (768 wide, fp16) lie in SeaweedFS on the loopback interface, behind the
-tests' proxy, which adds 30 ms to each request. The server, the proxy and the reader share the cores.
-The plain download fetches the same shards with s3fs, all at once, whole or in ranges of 8 MiB, and
-keeps and checks nothing; the faster of the two counts. The Loader checks every row, and gives
-batches of 4,096 in the blocked order. The median of 3 rounds counts.
+tests' proxy, which adds 30 ms to each request. The server, the proxy and the reader share the
+cores. The plain download fetches the same shards with s3fs, all at once, whole or in ranges of
+8 MiB, and checks nothing; the faster of the two counts. The Loader checks every row, and gives
+batches of 4,096 in the blocked order. The median of 3 rounds counts. Mixing is counted as for a
+cold cache. This benchmark needs `weed` on the `PATH`.
 """
 
 import shutil
@@ -21,6 +22,7 @@ from pathlib import Path
 
 import hookline as hl
 from benchmarks import harness
+from benchmarks.cold_feeding import mixing
 from benchmarks.feeding import BATCH, drain, write_store
 from benchmarks.harness import Figure, median_seconds
 from hookline._files import as_path
@@ -87,6 +89,7 @@ def measure(url: str) -> list[Figure]:
         *(Figure(name, rate, "MB/s") for name, rate in rates.items()),
         Figure("Loader over the plain download", usual / max(whole, ranged), at_least=0.8),
         Figure("The same, with a budget of 0.8 GB", tight / max(whole, ranged)),
+        mixing(url, BATCH, target=None),
     ]
 
 

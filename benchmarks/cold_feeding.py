@@ -53,7 +53,7 @@ def _peak_resident() -> int:
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
-def _measure(path: Path, budget: int, rounds: int) -> list[Figure]:
+def _measure(path: Path, budget: int, target: float, rounds: int) -> list[Figure]:
     column = hl.open_store(path)["x"]
     shards = math.ceil(4 * budget / column.nbytes * SHARDS)
     files, rows = column.files[:shards], shards * ROWS // SHARDS
@@ -77,13 +77,13 @@ def _measure(path: Path, budget: int, rounds: int) -> list[Figure]:
     return [
         Figure(f"{case}: sequential read", disk, "MB/s"),
         Figure(f"{case}: Loader, {loader.order} order", ours, "MB/s"),
-        Figure(f"{case}: Loader over sequential read", ours / disk, at_least=0.7),
+        Figure(f"{case}: Loader over sequential read", ours / disk, at_least=target),
         Figure(f"{case}: memory used", used / 1e6, "MB", at_most=budget / 1e6),
         Figure(f"{case}: share of the bytes that came from the disk", cold, at_least=0.99),
     ]
 
 
-def _mixing(path: Path, batch: int) -> Figure:
+def mixing(path: Path | str, batch: int, target: float | None = 0.9) -> Figure:
     state = hl.Loader(path, "x", batch, order="blocked").state_dict()
 
     def documents(strategy: Strategy) -> float:
@@ -93,7 +93,7 @@ def _mixing(path: Path, batch: int) -> Figure:
 
     blocked = Strategy("blocked", state["block_rows"], state["window_steps"])
     ratio = documents(blocked) / documents(Strategy("exact"))
-    return Figure(f"Documents in a batch of {batch:,}, blocked over exact", ratio, at_least=0.9)
+    return Figure(f"Documents in a batch of {batch:,}, blocked over exact", ratio, at_least=target)
 
 
 def run() -> list[Figure]:
@@ -101,7 +101,7 @@ def run() -> list[Figure]:
     with tempfile.TemporaryDirectory(dir=harness.CACHE) as folder:
         path = write_store(Path(folder), ROWS, SHARDS).path
         figures = []
-        for budget in (DEFAULT_BUDGET, TIGHT_BUDGET):
+        for budget, target in {DEFAULT_BUDGET: 0.85, TIGHT_BUDGET: 0.7}.items():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                figures += fresh.submit(_measure, path, budget, ROUNDS).result()
-        return figures + [_mixing(path, batch) for batch in (256, BATCH)]
+                figures += fresh.submit(_measure, path, budget, target, ROUNDS).result()
+        return figures + [mixing(path, batch) for batch in (256, BATCH)]

@@ -1,6 +1,8 @@
 """Shuffled batches from the page cache.
 
 512,000 rows of distilgpt2, 768 wide, fp16, in 64 shards; batches of 4,096 with an exact shuffle.
+In its first epoch a Loader checks each row against its checksum, which none of the others does. Later
+epochs come from a checked copy in memory, if that fits in the budget, as it does here.
 The bare `index_select`, NumPy and the three array libraries read the same rows from one file (Zarr
 from uncompressed chunks of 64 rows) with indices made beforehand; HDF5 needs them sorted. SAELens
 reads 65,536 rows from its own fp32 cache through its default mixing buffer, which is not a full
@@ -119,6 +121,7 @@ def _throughput(store: hl.Store, folder: Path) -> list[Figure]:
 
     contenders = {
         "Loader": lambda: drain(half),
+        "Loader, first epoch": lambda: drain(hl.Loader(store, "x", BATCH)),
         "Loader, as fp32": lambda: drain(full),
         "JaxIterator": feed_jax,
         **_peers(store, folder),
@@ -126,11 +129,12 @@ def _throughput(store: hl.Store, folder: Path) -> list[Figure]:
     batches = {"HDF5": SLOW_BATCHES, "Zarr": 1, "SAELens, fp32": 4 * SLOW_BATCHES}
     rates = {
         name: (batches[name] * BATCH if name in batches else len(store)) / seconds
-        for name, seconds in median_seconds(contenders, rounds=7).items()
+        for name, seconds in median_seconds(contenders, rounds=7, warm_up=2).items()
     }
     ratios = [
         ("Loader", "NumPy memmap", 1.3),
-        ("Loader", "`index_select` on one mapping", 0.6),
+        ("Loader", "`index_select` on one mapping", 0.85),
+        ("Loader, first epoch", "`index_select` on one mapping", 0.85),
         ("Loader, as fp32", "SAELens, fp32", None),
         ("JaxIterator", "Loader", 0.7),
     ]

@@ -6,7 +6,7 @@ distilgpt2 to `transformer.h.2`, in float32 and contexts of 128.
 Quality compares a stream with a store of the same 460,000 tokens, which is shuffled exactly. Both
 SAEs are evaluated on the stream's held-out documents. The buffer holds a seventh of the tokens.
 
-Time is that of 131,072 tokens, from strings in memory to a saved SAE, with the model loaded
+Time is that of 65,536 tokens, in two buffers, from strings in memory to a saved SAE, with the model loaded
 beforehand. The model's passes alone get ready-made batches and Hookline's faster routes, and keep
 nothing. The steps alone are `train_sae` on a tensor of as many rows. SAELens runs its
 `LanguageModelSAETrainingRunner` with sparse activations, and sparsify its `Trainer` with Signum,
@@ -39,7 +39,7 @@ from hookline.data.prose import python_prose
 from hookline.models import LoadedModel, cpu
 
 LATENTS, K, BATCH, CONTEXT = 12_288, 32, 4096, 128
-QUALITY_TOKENS, TIMED_TOKENS, BUFFER = 460_000, 131_072, 65_536
+QUALITY_TOKENS, TIMED_TOKENS, BUFFER = 460_000, 65_536, 65_536
 TRAINING: dict[str, Any] = {"latents": LATENTS, "k": K, "batch_size": BATCH}
 Fresh = Callable[[], Path]
 
@@ -138,7 +138,7 @@ def speed(model: LoadedModel, texts: list[str], fresh: Fresh) -> list[Figure]:
             bare_passes(model, batches)
 
     def live() -> None:
-        options: dict[str, Any] = {"tokens": TIMED_TOKENS, "buffer": BUFFER, "held_out": 0}
+        options: dict[str, Any] = {"tokens": TIMED_TOKENS, "buffer": BUFFER // 2, "held_out": 0}
         hl.train_sae(
             hl.stream(model, texts, sites=SITE, pack=True, **options), out=fresh(), **TRAINING
         )

@@ -25,7 +25,7 @@ def prepare(folder: str) -> None:
 def await_checkpoint(run: str) -> None:
     deadline = time.monotonic() + 300
     while not committed(as_path(run) / "checkpoints"):
-        if time.monotonic() > deadline or (as_path(run) / "config.json").exists():
+        if time.monotonic() > deadline or (as_path(run) / "sae.json").exists():
             sys.exit(f"{run} got no checkpoint.")
         time.sleep(0.3)
 

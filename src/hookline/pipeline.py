@@ -279,7 +279,7 @@ def _analyse(
         if warning := outlier_warning(findings.evaluation):
             warnings.warn(warning, HooklineWarning, stacklevel=1)
         return findings
-    evaluation = evaluate(coder, store, model=model, comm=comm)
+    evaluation = evaluate(coder, store, model=model, device=model.device, comm=comm)
     report = write_report(
         folder, store, page, evaluation=evaluation, model=model, device=model.device, comm=comm
     )

@@ -1,6 +1,8 @@
 """Tensors, arrays, several stores and subsets, and what a run's identity depends on."""
 
 import json
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import hookline as hl
 from hookline.errors import InputError
 from hookline.feed import budget
 from hookline.training import loader_rows
+from hookline.training.run import Run
 from tests.training import planted
 
 SHORT = {"latents": 48, "k": 3, "rows": 640, "batch_size": 64, "device": "cpu"}
@@ -85,6 +88,19 @@ def test_other_activations_of_the_same_data_are_another_run(x, tmp_path):
         hl.train_sae(first, out=tmp_path / out, **SHORT)
         with pytest.raises(InputError, match="rows_checksum was"):
             hl.train_sae(second, out=tmp_path / out, **SHORT)
+
+
+def test_a_memory_budget_sets_the_window_of_the_blocked_order(tmp_path):
+    store = planted.store(tmp_path, x=planted.rows(4000))
+    tunings = [hl.Tuning(order="blocked", memory_budget=size) for size in (1.5e6, 4e6, 1e4)]
+    train = partial(hl.train_sae, store, latents=16, k=2, rows=4000, batch_size=400)
+    with mock.patch.object(Run, "advance", autospec=True, side_effect=Run.advance) as advance:
+        train(tuning=tunings[0])
+        narrow = advance.call_args.args[-1].loader["window_steps"]
+        train(tuning=tunings[1])
+    assert narrow < advance.call_args.args[-1].loader["window_steps"]
+    with pytest.raises(InputError, match="memory budget of 10"):
+        train(tuning=tunings[2])
 
 
 @pytest.mark.parametrize("order", ["exact", "blocked"])

@@ -192,6 +192,7 @@ class LoaderRows:
             seed=recipe.seed,
             subset=self._rows,
             order=recipe.order or "auto",  # type: ignore[arg-type]
+            memory_budget=recipe.tuning.memory_budget,
             # Sites that are joined are copied again, so until then they may stay narrow.
             dtype=None if len(self.reads) > 1 and len(self._parts) == len(names) else torch.float32,
             device=device,

@@ -102,10 +102,11 @@ class Options:
         if isinstance(data, Stream):
             if self.holdout != Options.holdout:
                 raise InputError("A stream holds out its own rows. Give held_out= to hl.stream.")
-            if self.subset is not None or self.memory or (self.tuning and self.tuning.order):
+            tuning = self.tuning or Tuning()
+            if self.subset is not None or self.memory or tuning.order or tuning.memory_budget:
                 raise InputError(
-                    "subset, memory and order are for stored rows, and a stream has only its "
-                    "buffer. Leave them out."
+                    "subset, memory, order and memory_budget are for stored rows, and a stream has "
+                    "only its buffer. Leave them out."
                 )
             return {"rows": self.rows, "seed": self.seed}
         stores = stores_in(data)

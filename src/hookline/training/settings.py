@@ -51,6 +51,8 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid"):
     """The rows on which the mean, the scale and the whitening are fitted."""
     order: Order | None = None
     """The `Loader`'s order. By default exact for up to 4 GiB of rows, and else blocked."""
+    memory_budget: Count | None = None
+    """The `Loader`'s, in bytes over all ranks. A larger one mixes the blocked order better."""
 
     start: Literal["rows", "random"] = "rows"
     """Whether latents start along rows of the data, or in random directions."""
