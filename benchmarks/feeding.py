@@ -1,13 +1,13 @@
 """Shuffled batches from the page cache.
 
-512,000 rows of distilgpt2, 768 wide, fp16, in 64 shards; batches of 4,096 with an exact shuffle.
-In its first epoch a Loader checks each row against its checksum, which none of the others does. Later
-epochs come from a checked copy in memory, if that fits in the budget, as it does here.
-The bare `index_select`, NumPy and the three array libraries read the same rows from one file (Zarr
-from uncompressed chunks of 64 rows) with indices made beforehand; HDF5 needs them sorted. SAELens
-reads 65,536 rows from its own fp32 cache through its default mixing buffer, which is not a full
-shuffle. The last rows show that a first batch costs per shard, not per row: a store is opened and
-one batch taken, at this size and with ten times the rows in as many shards.
+512,000 rows of distilgpt2, 768 wide, fp16, in 64 shards; batches of 4,096 with an exact shuffle. In
+its first epoch a Loader checks each row against its checksum, which none of the others does. Later
+epochs come from a checked copy in memory, if that fits in the budget, as it does here. The bare
+`index_select`, NumPy and the three array libraries read the same rows from one file (Zarr from
+uncompressed chunks of 64 rows) with indices made beforehand; HDF5 needs them sorted. SAELens reads
+65,536 rows from its own fp32 cache through its default mixing buffer, which is not a full shuffle.
+The last rows show that a first batch costs per shard, not per row: a store is opened and one batch
+taken, at this size and with ten times the rows in as many shards.
 """
 
 import tempfile

@@ -6,9 +6,9 @@ distilgpt2 to `transformer.h.2`, in float32 and contexts of 128.
 Quality compares a stream with a store of the same 460,000 tokens, which is shuffled exactly. Both
 SAEs are evaluated on the stream's held-out documents. The buffer holds a seventh of the tokens.
 
-Time is that of 65,536 tokens, in two buffers, from strings in memory to a saved SAE, with the model loaded
-beforehand. The model's passes alone get ready-made batches and Hookline's faster routes, and keep
-nothing. The steps alone are `train_sae` on a tensor of as many rows. SAELens runs its
+Time is that of 65,536 tokens, in two buffers, from strings in memory to a saved SAE, with the model
+loaded beforehand. The model's passes alone get ready-made batches and Hookline's faster routes, and
+keep nothing. The steps alone are `train_sae` on a tensor of as many rows. SAELens runs its
 `LanguageModelSAETrainingRunner` with sparse activations, and sparsify its `Trainer` with Signum,
 each the faster of its modes. Neither stops the model after the site, so each is also timed on a
 model whose later blocks and head have been cut off by hand.

@@ -91,13 +91,13 @@ echo "== Live"
 measured live "${live[@]}" --out "$bucket/live"
 
 echo "== Live, with both hosts killed after the first checkpoint"
-on_both "${live[@]}" --out "$bucket/killed" 2>/dev/null &
+on_both "${live[@]}" --checkpoint-every 40 --out "$bucket/killed" 2>/dev/null &
 job=$!
 alone -m scripts.small_plan await_checkpoint "$bucket/killed/sae"
 for host in "${hosts[@]}"; do ip netns pids "$host" | xargs -r kill -9 2>/dev/null || true; done
 wait $job || true
 alone -m scripts.small_plan note_checkpoint "$bucket/killed/sae" "$work/checkpoint"
-on_both "${live[@]}" --out "$bucket/killed" 2>&1 | grep "Resuming\|Waiting"
+on_both "${live[@]}" --out "$bucket/killed" 2>&1 | grep "Resuming .*sae"
 
 echo "== Through a store"
 measured collect collect "${text[@]}" --out "$bucket/store"

@@ -111,6 +111,7 @@ def run(
     held_out: int | None = None,
     batch_size: int | None = None,
     batch_tokens: int | None = None,
+    checkpoint_every: int | None = None,
 ) -> RunResult:
     """Collect, train, evaluate and report into the folder `out`, skipping what is finished.
 
@@ -142,6 +143,7 @@ def run(
         if device is None and not isinstance(model, str | os.PathLike):
             device = str(models.as_loaded(model, tokenizer=tokenizer).device)
         optional_whole_number("batch_size", batch_size)
+        optional_whole_number("checkpoint_every", checkpoint_every)
         _check_training(architecture, latents, k, rows, seed, kernels, device)
         if overwrite:
             check_replaceable(root, "a run", _run_files)
@@ -202,6 +204,7 @@ def run(
         k=k,
         rows=rows,
         batch_size=batch_size,
+        checkpoint_every=checkpoint_every,
         seed=seed,
         out=folder,
         device=device,

@@ -41,6 +41,7 @@ BatchTokens = Annotated[
     int | None,
     typer.Option(min=1, help="Tokens per pass of the model. [default: suits the device]"),
 ]
+CheckpointEvery = Annotated[int | None, typer.Option(min=1, help="Steps. [default: by time]")]
 Context = Annotated[
     int | None,
     typer.Option(min=1, help="Tokens per sequence. [default: 128; 2048 for chats and token ids]"),

@@ -8,6 +8,7 @@ import typer
 import hookline as hl
 from hookline.cli._shared import (
     BatchTokens,
+    CheckpointEvery,
     Context,
     CrossLayer,
     Data,
@@ -91,6 +92,7 @@ def run(
         int | None, suited_count("Rows per training step, over all ranks.")
     ] = None,
     batch_tokens: BatchTokens = None,
+    checkpoint_every: CheckpointEvery = None,
 ) -> None:
     """Collect, train, evaluate and report. Finished stages are skipped."""
     result = hl.run(
@@ -129,6 +131,7 @@ def run(
         held_out=held_out,
         batch_size=batch_size,
         batch_tokens=batch_tokens,
+        checkpoint_every=checkpoint_every,
     )
     if as_json:
         paths = {"store": result.store, result.coder.name: result.coder, "report": result.report}

@@ -12,6 +12,7 @@ import typer
 import hookline as hl
 from hookline._files import as_path
 from hookline.cli._shared import (
+    CheckpointEvery,
     CrossLayer,
     Device,
     EveryMlp,
@@ -61,9 +62,7 @@ def train(
         float | None, typer.Option(help="[default: suited to the data]")
     ] = None,
     holdout: Annotated[float, typer.Option(help="The share kept for evaluation.")] = 0.05,
-    checkpoint_every: Annotated[
-        int | None, typer.Option(min=1, help="Steps. [default: by time]")
-    ] = None,
+    checkpoint_every: CheckpointEvery = None,
     log_to: Annotated[list[str] | None, typer.Option(help="tensorboard or wandb.")] = None,
     memory: Annotated[
         str | None, typer.Option(help="shared or distributed: load the rows into memory first.")
