@@ -13,8 +13,8 @@ from hookline.coders.formats.checkpoint import committed
 from tests import tiny
 
 # As in two_hosts.sh.
-TOKENS, TRAINED_FROM_THE_STORE, LATENTS, K = 400_000, 380_000, 512, 8
-WIDTH, HOSTS, RANKS = 256, 2, 4
+TOKENS, TRAINED_FROM_THE_STORE, LATENTS, K = 400_000, 370_000, 512, 8
+WIDTH, HOSTS, RANKS, HELD_OUT = 256, 2, 4, 0.05
 
 
 def prepare(folder: str) -> None:
@@ -74,11 +74,15 @@ def check(bucket: str, work: str) -> None:
             as_path(f"{bucket}/sae/weights.safetensors").stat().st_size,
             8 * LATENTS * WIDTH,
         ),
-        "A checkpoint": (int(Path(work, "checkpoint").read_text()), 24 * LATENTS * WIDTH),
+        "A checkpoint": (
+            int(Path(work, "checkpoint").read_text()),
+            (24 * LATENTS + 16_384 * RANKS) * WIDTH,
+        ),
         "Uploaded by a host in collection": (uploaded["collect"], store / HOSTS),
-        "Downloaded by a host in training": (
-            downloaded["train"],
-            TRAINED_FROM_THE_STORE * 2 * WIDTH / HOSTS,
+        # The difference leaves out what any run reads: a sample to start from, and held-out rows.
+        "Downloaded by a host in a pass of training": (
+            downloaded["twice"] - downloaded["train"],
+            (1 - HELD_OUT) * TOKENS * 2 * WIDTH / HOSTS,
         ),
         "Sent to the other host, live": (sent["live"], TOKENS * per_row),
         "Sent to the other host, from a store": (sent["train"], TRAINED_FROM_THE_STORE * per_row),

@@ -37,8 +37,10 @@ def as_path(path: PathLike) -> Path:
         return cast(Path, path)
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"A {type(path).__name__} is not a file name. Give a string or a path.")
-    # One slash is enough, since that is what `Path` leaves of a URL's two.
-    if url := re.match(r"([A-Za-z][A-Za-z0-9+]+):/+(.*)", os.fspath(path), re.DOTALL):
+    # `Path` leaves one of a URL's two slashes, or none if nothing follows them.
+    if url := re.match(
+        r"([A-Za-z][A-Za-z0-9+]+):(?:/+|(?<=^s3:)$)(.*)", os.fspath(path), re.DOTALL
+    ):
         if url[1].lower() != "s3":
             raise InputError(
                 f"Hookline cannot open {url[1]}:// paths. Give a path on a disk, or s3://bucket/"

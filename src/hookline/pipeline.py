@@ -34,6 +34,7 @@ from hookline.store.codecs import DTypeLike
 from hookline.store.manifest import store_files
 from hookline.store.trees import digest
 from hookline.training import train_sae, train_transcoders
+from hookline.training.planning import Options, make_recipe
 from hookline.training.run_folder import training_files
 
 _MARK, _FINDINGS = ".hookline-run", "findings.json"
@@ -188,6 +189,9 @@ def run(
             warnings.filterwarnings("ignore", "The data has only", HooklineWarning)
         if live:
             source = stream(loaded, data, buffer=buffer, held_out=held_out, **reading)
+            # Options that do not suit the stream are refused before anything is overwritten.
+            options = Options(rows=rows, batch_size=batch_size)
+            make_recipe(options.open_rows(source, sites[0]), None, options)
             source.held_out(store, overwrite=overwrite)
         else:
             reading |= {"label_column": label_column, "max_norm": max_norm}

@@ -333,7 +333,7 @@ def test_what_was_read_is_said(tmp_path, capsys):
         documents.close()
         read([{"messages": [{"role": "user", "content": "Hi"}], "input_ids": [1]}])
     assert capsys.readouterr().err.splitlines() == [
-        "The data has a column 'label'. To store it, add --label-column label.",
+        "The data has a column 'label'. A store keeps it with --label-column label.",
         f"Reading {first} as CSV, column 'text'. It starts: {RECORDS[0][0]!r}",
         f"Reading {plain} as plain text. It starts: '\\x1b[31m{'long ' * 11}'",
         f"Documents read from {first}, {second}, {plain}: 7.",

@@ -11,6 +11,8 @@ from tests.training import planted
 
 STREAM = {"tokens": 6000, "buffer": 1000, "held_out": 500, "context": 32, "dtype": "fp32"}
 TRAINING = {"latents": 64, "k": 4, "batch_size": 150}
+# One of two ranks then has no rows.
+ONE_BATCH = {"tokens": 300, "batch_tokens": 16_384, "dtype": "fp16", "pack": True}
 
 
 def main(model, data, out):
@@ -34,6 +36,8 @@ def main(model, data, out):
         stream = hl.stream(model, data, **STREAM)
         hl.train_sae(stream, out=f"{out}/resumed", checkpoint_every=3, **TRAINING)
     stream.held_out(f"{out}/held-out")
+    few = hl.stream(model, data, **STREAM | ONE_BATCH)
+    hl.train_sae(few, out=f"{out}/one batch", rows=300, **TRAINING)
     hl.collect_from(model, data, out=f"{out}/store", context=32)
 
 

@@ -113,7 +113,9 @@ def test_other_data_options_or_steering_are_refused(model, data, tmp_path):
     with pytest.raises(InputError, match="the stream's data"):
         train(model, TEXTS[1:], tmp_path)
     late = [*TEXTS[:25], *(one.upper() for one in TEXTS[25:])]
-    with pytest.raises(InputError, match=r"The data from row 4,000 on has changed|stream's data"):
+    with pytest.raises(
+        InputError, match="has changed since this run began, at or before row 4,000"
+    ):
         train(model, late, tmp_path)
     with (
         hl.edit(model.module, {"transformer.h.0": lambda x: 2 * x}),
@@ -123,17 +125,31 @@ def test_other_data_options_or_steering_are_refused(model, data, tmp_path):
     planted.assert_same(train(model, TEXTS, tmp_path), train(model, TEXTS))
 
 
-def test_data_that_ends_early_cools_down_and_resumes(model, tmp_path):
-    short = partial(train, model, TEXTS[:70], tokens=60_000)
-    warns = partial(pytest.warns, hl.HooklineWarning, match=r"ends after \d,\d+ of the 60,000")
+@pytest.mark.parametrize("tokens", [10_000, 10**8])
+def test_data_that_ends_early_gives_as_good_a_coder_and_resumes(model, tmp_path, tokens):
+    short = partial(train, model, TEXTS[:70], tokens=tokens)
+    warns = partial(pytest.warns, hl.HooklineWarning, match=rf"ends after \d,\d+ of the {tokens:,}")
     with warns(), watching() as steps:
         unbroken = short()
     rates = [rate for _, rate in steps]
-    assert 40 < len(steps) < 80
+    assert 40 < len(steps) < 110
     assert rates[-1] < 0.15 * max(rates)
+    whole = stream(model, TEXTS[:70], tokens=None)
+    rows = whole.held_out()[whole.sites[0]][:]
+    assert planted.fvu(unbroken, rows) < 1.1 * planted.fvu(hl.train_sae(whole, **TRAINING), rows)
     with warns(), planted.stopping_after(len(steps) - 2):
         short(tmp_path)
     planted.assert_same(short(tmp_path), unbroken)
+
+
+def test_a_file_that_was_edited_before_the_saved_place_is_not_called_invalid(model, tmp_path):
+    data = tiny.corpus(tmp_path, 200)
+    with planted.stopping_after(66):
+        train(model, data, tmp_path / "sae", tokens=12_000)
+    lines = data.read_text().splitlines(keepends=True)
+    data.write_text("".join(lines[:50] + lines[51:]))
+    with pytest.raises(InputError, match=r"^The data has changed since this run began"):
+        train(model, data, tmp_path / "sae", tokens=12_000)
 
 
 def test_small_data_is_planned_for_and_can_be_counted(model):
@@ -229,7 +245,10 @@ def test_the_command_trains_live_and_skips_what_is_done(folder, data, tmp_path, 
     assert json.loads(again.out) == result
     assert "already trained" in again.err
     assert "--live" in cli(*job, "--buffer", 2048).err
-    assert "--overwrite" in cli(*job).err
+    assert "live_held_out was" in cli(*job).err
+    small = cli(*job, "--live", "--buffer", 100, "--batch-size", 256, "--overwrite")
+    assert "cannot fill a batch" in small.err
+    assert len(hl.open_store(result["store"])) == result["rows"]
 
 
 def test_ranks_share_the_work_and_give_the_result_of_one(model, folder, data, tmp_path):
@@ -241,6 +260,8 @@ def test_ranks_share_the_work_and_give_the_result_of_one(model, folder, data, tm
         alone = train(model, data)
     planted.assert_same(hl.load_coder(tmp_path / "unbroken"), alone, 2e-3)
     planted.assert_same(train(model, data, tmp_path / "resumed"), alone, 2e-3)
+    one_batch = train(model, data, training={"rows": 300}, **live_job.ONE_BATCH)
+    planted.assert_same(hl.load_coder(tmp_path / "one batch"), one_batch, 2e-3)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert 0.7 < first["characters"] / second["characters"] < 1.4
     assert first["characters"] + second["characters"] < 12_000

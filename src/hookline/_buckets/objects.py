@@ -48,11 +48,8 @@ class Address(NamedTuple):
         return send(operation, receive, Bucket=self.bucket, Key=self.key, **fields)
 
 
-def read_into(
-    address: Address, start: int, out: memoryview, check: Callable[[memoryview], bool] | None
-) -> None:
+def read_into(address: Address, start: int, out: memoryview) -> None:
     end = start + len(out)
-    faults: Counter[int] = Counter()
     short = DamagedFileError(f"{address} is cut short: it should have {end:,} bytes or more.")
 
     async def receive(reply: Reply) -> None:
@@ -67,13 +64,6 @@ def read_into(
 
     def attempt() -> None:
         address.send("get_object", receive, Range=f"bytes={start}-{end - 1}")
-        if check and not check(out):
-            faults[fault := xxhash.xxh3_64_intdigest(out)] += 1
-            if faults[fault] < _SAME_FAULTS:
-                raise Garbled(_ALTERED)
-            raise DamagedFileError(
-                f"{address} does not match its checksum, in bytes {start:,} to {end:,}."
-            )
 
     try:
         if len(out):

@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import total_ordering
@@ -171,14 +171,9 @@ class BucketPath:
                 if name and fnmatchcase(name, first):
                     yield from (self / name).glob(rest) if rest else [self / name]
 
-    def read_into(
-        self, start: int, out: Any, check: Callable[[memoryview], bool] | None = None
-    ) -> None:
-        """Fill the buffer `out` from byte `start` on, and do it again while `check` refuses it.
-
-        Raises `DamagedFileError` if the object is too short, or keeps giving the same wrong bytes.
-        """
-        objects.read_into(self.address, start, memoryview(out).cast("B"), check)
+    def read_into(self, start: int, out: Any) -> None:
+        """Fill the buffer `out` from byte `start` on. The caller must check what arrives."""
+        objects.read_into(self.address, start, memoryview(out).cast("B"))
 
     def read_bytes(self, expected: str | None = None) -> bytes:
         """What the bucket holds. The `expected` checksum may save a request. It is not enforced."""

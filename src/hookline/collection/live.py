@@ -144,6 +144,14 @@ def _is_used_up(data: Any) -> bool:
     return any(isinstance(part, Iterator) for part in parts)
 
 
+def _data_changed(row: int, cause: Exception | None = None) -> InputError:
+    return InputError(
+        f"The data has changed since this run began, at or before row {row:,}. Restore it, or "
+        "train afresh with overwrite=True (--overwrite). Data that is shuffled as it is read needs "
+        "a seed." + (f" Reading from the saved place gave: {cause}" if cause else "")
+    )
+
+
 class Buffer(NamedTuple):
     """One window's rows. Rank r has those from `starts[r]` to `starts[r + 1]`, for each site."""
 
@@ -174,7 +182,7 @@ class Stream:
         self._first = windows.take(Place(), min(_FIRST_ROWS, windows.rows_kept), _FIRST_ROWS)
         with comm.agree(patient=True):
             rows = self._first_rows()
-            self._shapes = {site: tuple(one.shape[1:]) for site, one in rows.items()}
+            self._no_rows = {site: one[:0].clone() for site, one in rows.items()}
             self._row_bytes = sum(one[0].nbytes for one in rows.values())
             self._weights = weights_hash(self.model.module, None)
             self._held_out = None
@@ -234,7 +242,8 @@ class Stream:
     def _write_held_out(self, out: PathLike, comm: Communicator, overwrite: bool) -> Store:
         if self._held_out is None:
             raise InputError("This stream holds nothing out. Make it with held_out above 0.")
-        job = job_for(self.model, self._held_out, self.sites, self._dtype, self._weights)
+        source, mark = self._held_out, {"live_held_out": self._held_out.rows}
+        job = job_for(self.model, source, self.sites, self._dtype, self._weights, more_options=mark)
         job.overwrite = overwrite
         with explain_out_of_memory("collecting", _REMEDY), cpu.tuned(self.model.module):
             fill_store(as_path(out), job, comm)
@@ -263,17 +272,22 @@ class Stream:
     def _sketch(self) -> Sketch:
         return Sketch.of(self.model.module, self._first_rows())
 
-    def _fill(self, place: Place, first_row: int, rows: int) -> Buffer:
+    def _fill(self, place: Place, first_row: int, rows: int, seen: str | None = None) -> Buffer:
         """The `rows` rows from `place`, which is row `first_row`. Collective.
 
         Each rank runs consecutive batches, so the rows have one order at any number of ranks.
+        `seen` is the checksum that these tokens had before the run was stopped.
         """
         if self._filled is None or self._filled[0] != (first_row, rows):
             self._empty()
-            window, ranks = (
-                self._windows.take(place, rows, self._batch_tokens),
-                self._comm.get_size(),
-            )
+            try:
+                window = self._windows.take(place, rows, self._batch_tokens)
+            except InputError as error:
+                # These records were read once, so the saved place must now lie inside another.
+                raise (_data_changed(first_row, error) if seen else error) from None
+            if seen not in (None, window.checksum):
+                raise _data_changed(first_row)
+            ranks = self._comm.get_size()
             self._comm.check_same((window.checksum, window.rows), "data")
             work = np.array([len(batch) * len(batch[0].ids) for batch in window.batches])
             owners = (np.cumsum(work) - work / 2) * ranks // max(work.sum(), 1)
@@ -319,9 +333,7 @@ class Stream:
                     "that too (--model-dtype bf16)."
                 )
         # A rank has no batch if there are fewer of them than ranks.
-        return rows or {
-            s: torch.empty(0, *shape, device=device) for s, shape in self._shapes.items()
-        }
+        return rows or dict(self._no_rows)
 
     def _room_for(self, site: str, values: Tensor, rows: int) -> Tensor:
         if not values.is_floating_point():

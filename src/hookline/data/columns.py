@@ -77,7 +77,7 @@ class Columns:
     def _choose(self, names: list[str], first: Mapping[str, Any], where: str) -> str:
         label = self.reading.label_column
         if label is None and "label" in map(_folded, names):
-            self._note("The data has a column 'label'. To store it, add --label-column label.")
+            self._note("The data has a column 'label'. A store keeps it with --label-column label.")
         if self.reading.text_column is not None:
             return find_column(self.reading.text_column, names, where)
         excluded = {*_NEVER_TEXT, _folded(label or "")}

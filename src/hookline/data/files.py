@@ -69,8 +69,8 @@ def _matches(place: str) -> list[Path]:
         return [absolute(place)]
     if not is_glob(place):
         raise InputError(
-            f"The data {place[:200]!r} was not found. Give a file, a folder, a glob, or a hub "
-            "data set as owner/name. In Python, texts may be given as {'text': [...]}."
+            f"The data {place[:200]!r} was not found. Give a file, a folder or a glob on a disk, "
+            "or a hub data set as owner/name. In Python, texts may be given as {'text': [...]}."
         )
     pattern = os.path.expanduser(place)  # noqa: PTH111
     if found := glob.glob(pattern, recursive=True):  # noqa: PTH207

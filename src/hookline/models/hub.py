@@ -198,7 +198,7 @@ def _download_config(name: str, revision: str | None) -> Path:
     except errors.HFValidationError as error:
         raise InputError(
             f"The model {name!r} was not found: there is no such folder, and it is not a hub "
-            "name. Give a model's folder, or a name such as distilbert/distilgpt2."
+            "name. Give a model's folder on a disk, or a name such as distilbert/distilgpt2."
         ) from error
     except errors.GatedRepoError as error:
         raise InputError(

@@ -23,7 +23,8 @@ STOP = ".hookline-stop"
 CHECKSUMS, COLUMNS, RECORDS, SEQUENCES = "checksums", "columns", "records", "sequences"
 REPAIR = (
     "Restore the store from a copy, or run the command that collected it again: that rebuilds "
-    "just the damaged shards. One from `convert` or a StoreWriter must be written to a new folder."
+    "just the damaged shards. In a bucket, delete the damaged objects first. A store from "
+    "`convert` or a StoreWriter must be written to a new folder."
 )
 
 # These columns describe a row; every other one holds activations.

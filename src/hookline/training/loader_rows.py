@@ -158,16 +158,20 @@ class LoaderRows:
     def sample(
         self, count: int, seed: int, layer: int = 0, comm: Communicator | None = None
     ) -> Pair:
-        with (comm or Communicator.alone()).agree():
-            return self._sample(count, seed, layer)
-
-    def _sample(self, count: int, seed: int, layer: int) -> Pair:
         places = np.random.default_rng(seed).choice(len(self), min(len(self), count), replace=False)
+        # Each rank reads the sample's rows from its own stretch of the store.
+        comm = comm or Communicator.alone()
+        shares = np.array_split(np.sort(places), comm.get_size())
+        own = places if len(shares) == 1 else shares[comm.get_rank()]
         sites = [self.reads[layer], self.writes[layer]] if self.writes else self.reads
         # Several stores may differ in dtype. One is left as it is, which halves the memory.
         dtype = torch.float32 if len(self._stores) > 1 else None
-        columns = Table(self._data, [site.name for site in sites], None, dtype, None).columns
-        rows = [columns[site.name].gather(self._rows.take(places)) for site in sites]
+        with comm.agree(patient=True):
+            columns = Table(self._data, [site.name for site in sites], None, dtype, None).columns
+            rows = [columns[site.name].gather(self._rows.take(own)) for site in sites]
+        if len(shares) > 1:
+            unsorted, lengths = torch.from_numpy(places.argsort().argsort()), list(map(len, shares))
+            rows = [comm.all_gather(part.cpu(), lengths)[unsorted] for part in rows]
         return Pair(*rows) if self.writes else Pair(*[joined(rows)] * 2)
 
     def _pair(self, batch: Mapping[str, Tensor], length: int) -> Pair:

@@ -20,7 +20,7 @@ from hookline.store.trees import digest
 from hookline.training.loader_rows import MEMORY_TYPES, Data, rows_of, stores_in
 from hookline.training.metrics import Destination, check_destinations
 from hookline.training.rows import RowSource, Site
-from hookline.training.settings import Recipe, Tuning
+from hookline.training.settings import Recipe, Tuning, suited_rate
 from hookline.training.shapes import Shape, config_class, configs_for, power_of_two
 from hookline.training.sparsity import SPARSITIES
 
@@ -160,9 +160,7 @@ def make_recipe(
     # A short run gains more from further steps than from larger ones.
     batch_size = min(options.batch_size or power_of_two(rows**0.5, 32, 4096), available)
     steps = source.steps_for(rows, batch_size)
-    # Higher for narrow inputs, whose weights are larger, and lower for long runs.
-    rate = 4e-3 * (768 / max(configs[0].n_input_features, 48)) ** 0.5 * min(1, (500 / steps) ** 0.5)
-    rate /= 10 if trained else 1
+    rate = suited_rate(configs[0].n_input_features, steps, fine_tuning=bool(trained))
     layers: list[Any] = [
         {"config": own, "provenance": origin} for own, origin in zip(configs, origins, strict=True)
     ]
@@ -171,7 +169,7 @@ def make_recipe(
         later=tuple(Layer(**layer) for layer in layers[1:]),
         rows=rows,
         batch_size=batch_size,
-        learning_rate=options.learning_rate or float(f"{rate:.3g}"),
+        learning_rate=options.learning_rate or rate,
         steps=steps,
         tuning=tuning,
     )

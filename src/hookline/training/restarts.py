@@ -52,9 +52,9 @@ class Restarts:
         span = state.steps_seen.add_(1).clamp(max=self.recipe.tuning.usage_span * len(state.misses))
         state.usage.lerp_(squares * state.lengths.square(), 1 / span)
 
-    def after(self, step: int) -> None:
+    def after(self, step: int, schedule: Recipe | None = None) -> None:
         """If a round is due, pair the best candidates with the latents of least worth."""
-        if not self.recipe.restarts_after(step):
+        if not (schedule or self.recipe).restarts_after(step):
             return
         state, candidates = self.state, self._candidates()
         count = len(candidates.gain)

@@ -30,6 +30,16 @@ class InStream(pydantic.BaseModel, frozen=True, extra="forbid"):
     """Of the buffer's tokens."""
 
 
+class Ending(NamedTuple):
+    """The rest of a run whose data has ended early."""
+
+    seen: int
+    """The step after which that was seen."""
+    last: int
+    anew: bool
+    """Whether the steps between have a whole schedule of their own, or only cool down."""
+
+
 class Position(pydantic.BaseModel, frozen=True, extra="forbid"):
     """How far a run has come."""
 
@@ -37,18 +47,29 @@ class Position(pydantic.BaseModel, frozen=True, extra="forbid"):
     rows: int = 0
     loader: dict[str, Any] | None = None
     stream: InStream | None = None
-    cooling: tuple[int, int] | None = None
-    """If the data has ended early: the step at which that was seen, and the run's last step."""
+    ending: Ending | None = None
 
     def last_step(self, recipe: Recipe) -> int:
-        return self.cooling[1] if self.cooling else recipe.steps
+        return self.ending.last if self.ending else recipe.steps
+
+    def schedule(self, recipe: Recipe) -> tuple[Recipe, int]:
+        """The recipe whose schedule the step that leads here follows, and its number in that."""
+        if self.ending and self.ending.anew:
+            return recipe.shortened(
+                self.ending.last - self.ending.seen
+            ), self.step - self.ending.seen
+        return recipe, self.step
+
+    @property
+    def is_cooling(self) -> bool:
+        return self.ending is not None and not self.ending.anew
 
     def rate(self, recipe: Recipe) -> float:
         """The learning rate of the step that leads here."""
-        if self.cooling is None:
-            return recipe.rate_at(self.step)
-        seen, last = self.cooling
-        return recipe.rate_at(self.step) * (last - self.step + 1) / (last - seen)
+        rate = Recipe.rate_at(*self.schedule(recipe))
+        if self.ending and self.is_cooling:
+            rate *= (self.ending.last - self.step + 1) / (self.ending.last - self.ending.seen)
+        return rate
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:

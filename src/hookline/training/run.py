@@ -113,12 +113,13 @@ class Run:
         if number <= self.position.step:
             return
         sums, rows = [], rows.as_read(self.recipe)
+        schedule, in_schedule = position.schedule(self.recipe)
         for step, part in zip(self.steps, rows.components(), strict=True):
             with step.kernels.taking_cores():
                 step.schedule(number, position.rate(self.recipe))
                 sums.append(graphs.take(step, part, rows_by_rank))
-                if not position.cooling:
-                    step.restart_latents(number)
+                if not position.is_cooling:
+                    step.restart_latents(in_schedule, schedule)
         self.position = position
         self._monitor.add(position, sum(rows_by_rank), torch.stack(sums))
 

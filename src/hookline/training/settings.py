@@ -114,6 +114,12 @@ class Tuning(pydantic.BaseModel, frozen=True, extra="forbid"):
             ) from None
 
 
+def suited_rate(width: int, steps: int, *, fine_tuning: bool) -> float:
+    """Higher for narrow inputs, whose weights are larger, and lower for long runs."""
+    rate = 4e-3 * (768 / max(width, 48)) ** 0.5 * min(1, (500 / steps) ** 0.5)
+    return float(f"{rate / (10 if fine_tuning else 1):.3g}")
+
+
 class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
     """Two runs of one recipe give one coder, so a run resumes only under its own."""
 
@@ -230,6 +236,20 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
         warming = step / max(1, self.tuning.warm_up * self.steps)
         decaying = (self.steps - step + 1) / max(1, self.tuning.decay * self.steps)
         return self.learning_rate * min(1, warming, decaying)
+
+    def shortened(self, steps: int) -> "Recipe":
+        """With the schedule of a run of `steps`. A learning rate that was chosen stays."""
+        width, fine_tuning = self.config.n_input_features, self.start_from is not None
+        usual, rate = (suited_rate(width, n, fine_tuning=fine_tuning) for n in (self.steps, steps))
+        # Rounds stay far enough apart that each has residuals of its own.
+        every = self.tuning.restart_every or max(self.misses_shape[0], steps // 128)
+        return self.model_copy(
+            update={
+                "steps": steps,
+                "learning_rate": rate if self.learning_rate == usual else self.learning_rate,
+                "tuning": self.tuning.model_copy(update={"restart_every": every}),
+            }
+        )
 
     def changes_since(self, saved: "Recipe") -> list[str]:
         """How this differs from a folder's recipe, in words."""

@@ -127,10 +127,10 @@ class Step:
             full_rows=torch.stack(full).float().mean(0).sum(),
         )
 
-    def restart_latents(self, number: int) -> None:
-        """Call this after step `number`."""
+    def restart_latents(self, number: int, schedule: Recipe | None = None) -> None:
+        """Call this after step `number` of `schedule`, which defaults to the recipe's own."""
         for block in self.blocks:
-            block.restarts.after(number)
+            block.restarts.after(number, schedule)
 
     def _in_training_units(
         self, rows: Pair, rows_by_rank: list[int]

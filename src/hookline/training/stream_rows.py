@@ -21,10 +21,10 @@ from hookline.feed.links import link_to
 from hookline.feed.permutation import Indices, Permutation, derive_key
 from hookline.parallel import Communicator
 from hookline.store.aligned import joined
-from hookline.training.rows import Batches, InStream, Pair, Position, Site, count_steps
+from hookline.training.rows import Batches, Ending, InStream, Pair, Position, Site, count_steps
 from hookline.training.settings import Recipe
 
-# If the data ends early, the learning rate falls to zero over this share of the shortened run.
+# If the data ends a little early, the learning rate falls to zero over this share of the run.
 _COOLING = 0.2
 
 
@@ -55,7 +55,8 @@ class StreamRows:
         self.origin: object = first
         self.keeps_rows = self._length <= first.buffer
         self.reads, self.writes = (
-            [Site(site, stream._shapes[site]) for stream, site in side] for side in (reads, writes)
+            [Site(site, tuple(stream._no_rows[site].shape[1:])) for stream, site in side]
+            for side in (reads, writes)
         )
         for other in self._streams[1:]:
             if _layout(other) != _layout(first):
@@ -133,7 +134,7 @@ class StreamRows:
             first = {id(stream): stream._first_rows() for stream in self._streams}
             parts = [[first[id(stream)][site][:count] for stream, site in side] for side in sides]
         else:
-            buffers = self._fill([Place()] * len(self._streams), 0, len(self))
+            buffers = self._fill(self._start())
             size = int(buffers[0].starts[-1])
             chosen = Permutation(size, derive_key(seed, "sample"))(np.arange(min(count, size)))
             own, lengths = _own(buffers[0], np.sort(chosen), comm)
@@ -148,10 +149,14 @@ class StreamRows:
         rows = [joined([part.cpu() for part in side]) for side in parts]
         return Pair(rows[0], rows[-1])
 
-    def _fill(self, places: Sequence[Place], first_row: int, length: int) -> list[Buffer]:
-        rows = min(self._stream.buffer, length - first_row)
+    def _start(self) -> InStream:
+        return InStream(places=[Place()] * len(self._streams), length=len(self))
+
+    def _fill(self, at: InStream) -> list[Buffer]:
+        first_row, rows = at.first_row, min(self._stream.buffer, at.length - at.first_row)
         buffers = [
-            s._fill(at, first_row, rows) for s, at in zip(self._streams, places, strict=True)
+            stream._fill(Place.from_json(place), first_row, rows, at.checksum)
+            for stream, place in zip(self._streams, at.places, strict=True)
         ]
         if len({buffer.checksum for buffer in buffers}) > 1:
             raise InputError(
@@ -168,23 +173,17 @@ class StreamRows:
     def batches(
         self, recipe: Recipe, after: Position, device: torch.device, room: int, comm: Communicator
     ) -> Batches:
-        at = after.stream or InStream(places=[Place()] * len(self._streams), length=len(self))
-        step, rows, cooling = after.step, after.rows, after.cooling
+        at = after.stream or self._start()
+        step, rows, ending = after.step, after.rows, after.ending
         last = after.last_step(recipe)
         try:
             while step < last:
-                buffers = self._fill(list(map(Place.from_json, at.places)), at.first_row, at.length)
+                buffers = self._fill(at)
                 size = int(buffers[0].starts[-1])
-                if at.used and at.checksum != buffers[0].checksum:
-                    raise InputError(
-                        f"The data from row {at.first_row:,} on has changed since this run began. "
-                        "Restore it, or train afresh with overwrite=True (--overwrite). Data that "
-                        "is shuffled as it is read needs a seed."
-                    )
                 if size < min(self._stream.buffer, at.length - at.first_row):
                     at = at.model_copy(update={"length": at.first_row + size})
-                    cooling = cooling or self._end_early(recipe, step, at.length, comm)
-                    last = cooling[1] if cooling else last
+                    ending = ending or self._end_early(recipe, step, at.length, comm)
+                    last = ending.last if ending else last
                 key = derive_key(recipe.seed, "buffer", at.epoch, at.first_row)
                 order = Permutation(size, key)(np.arange(size))
                 for start in range(at.used, size, recipe.batch_size)[: last - step]:
@@ -198,7 +197,7 @@ class StreamRows:
                     ]
                     step, rows = step + 1, rows + len(chosen)
                     used = {"used": start + len(chosen), "checksum": buffers[0].checksum}
-                    place = {"stream": at.model_copy(update=used), "cooling": cooling}
+                    place = {"stream": at.model_copy(update=used), "ending": ending}
                     position = Position.model_construct(None, step=step, rows=rows, **place)
                     yield Pair(sides[0], sides[-1]), lengths, position
                 at = self._following(at, buffers)
@@ -218,21 +217,25 @@ class StreamRows:
 
     def _end_early(
         self, recipe: Recipe, step: int, found: int, comm: Communicator
-    ) -> tuple[int, int] | None:
-        """The steps over which to cool down, unless the planned ones end as soon."""
+    ) -> Ending | None:
+        """How the run goes on from `step`, unless the planned schedule ends as soon."""
         rest = -(-(found % self._stream.buffer) // recipe.batch_size)
-        in_proportion = math.ceil(recipe.steps * found / len(self))
-        last = min(recipe.steps, max(step + rest, math.ceil(step / (1 - _COOLING)), in_proportion))
+        in_proportion = max(rest, math.ceil(recipe.steps * found / len(self)))
+        # The start of a far longer schedule has taught the coder little, and a second pass fits.
+        anew = 2 * found <= len(self) and (self._stream._windows.rereads or step == 0)
+        last = max(step + rest, math.ceil(step / (1 - _COOLING)), in_proportion)
+        last = min(recipe.steps, step + in_proportion if anew else last)
         if comm.get_rank() == 0:
+            how = "Training goes on with a new schedule for those, which ends"
             warnings.warn(
-                f"The data ends after {found:,} of the {len(self):,} tokens asked for. The "
-                f"learning rate falls to zero by step {last:,} of the {recipe.steps:,} planned, "
-                "and the data is read again from its start as far as that takes. A run that is "
-                f"planned with tokens={found} (--tokens) may do better.",
+                f"The data ends after {found:,} of the {len(self):,} tokens asked for. "
+                f"{how if anew else 'The learning rate falls to zero'} at step {last:,} of the "
+                f"{recipe.steps:,} planned, and the data is read again from its start as far as "
+                f"that takes. A run that is planned with tokens={found} (--tokens) may do better.",
                 HooklineWarning,
                 stacklevel=2,
             )
-        return (step, last) if last < recipe.steps else None
+        return Ending(step, last, anew) if anew or last < recipe.steps else None
 
 
 def _layout(stream: Stream) -> tuple[Any, ...]:
