@@ -17,8 +17,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from http.client import HTTPConnection
 from pathlib import Path
+
+import s3fs
 
 import hookline as hl
 from benchmarks import harness
@@ -41,7 +42,7 @@ def _free_ports(count: int) -> list[int]:
 
 @contextmanager
 def seaweedfs(folder: Path) -> Iterator[int]:
-    """Yield the port of an S3 server that keeps its data in `folder` and checks no credentials."""
+    """Yield the port of an S3 server that keeps its data in `folder`, with the tests' dummy keys."""
     if not (weed := shutil.which("weed")):
         sys.exit("This benchmark needs SeaweedFS's `weed` on the PATH. conda-forge has it.")
     parts = ("s3", "master", "volume", "filer")
@@ -51,9 +52,12 @@ def seaweedfs(folder: Path) -> Iterator[int]:
     options += ["-s3", "-s3.port.iceberg=0", "-master.telemetry=false", f"-ip={buckets.HOST}"]
     folder.mkdir()
     command = [weed, "server", "-dir=.", "-volume.max=100", *options]
-    with subprocess.Popen(command, cwd=folder, env={}, stderr=subprocess.DEVNULL) as server:
+    keys = {"AWS_ACCESS_KEY_ID": buckets.KEY, "AWS_SECRET_ACCESS_KEY": buckets.SECRET}
+    with subprocess.Popen(command, cwd=folder, env=keys, stderr=subprocess.DEVNULL) as server:
         try:
-            while server.poll() is None and not _answers(ports[0]):
+            while not _answers(ports[0]):
+                if server.poll() is not None:
+                    sys.exit(f"SeaweedFS did not start: {' '.join(command)}")
                 time.sleep(0.2)
             yield ports[0]
         finally:
@@ -61,15 +65,12 @@ def seaweedfs(folder: Path) -> Iterator[int]:
 
 
 def _answers(port: int) -> bool:
-    with suppress(OSError):
-        (connection := HTTPConnection(buckets.HOST, port)).request("GET", "/")
-        return connection.getresponse().status == 200
+    with suppress(OSError), socket.create_connection((buckets.HOST, port)):
+        return True
     return False
 
 
 def measure(url: str) -> list[Figure]:
-    import s3fs
-
     column = hl.open_store(url)["x"]
     plain = s3fs.S3FileSystem(config_kwargs={"max_pool_connections": 128})
     files, size = list(map(str, column.files)), column.nbytes // SHARDS
@@ -100,6 +101,7 @@ def run() -> list[Figure]:
         seaweedfs(Path(scratch, "server")) as port,
         buckets.in_background("--upstream", port, "--delay", DELAY) as bucket,
     ):
+        s3fs.S3FileSystem().mkdir(bucket)
         store = write_store(Path(scratch, "store"), ROWS, SHARDS).path
         for file in files_under(store):
             as_path(f"{bucket}/{file.relative_to(store)}").upload(file)

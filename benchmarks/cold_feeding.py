@@ -3,19 +3,23 @@
 One epoch over distilgpt2 rows (768 wide, fp16, shards of 34 MB) in batches of 4,096, on a store
 four times the memory budget: 8.7 GB for the default budget, and 3.2 GB of it for a tight one, which
 forces the smallest blocks. The shards are dropped from the page cache before each of three passes.
-The disk's sequential rate is that of reading the same files in order, 1 MiB at a time. Memory is
-the rise in the peak resident size of a fresh process, mapped files included. Mixing counts the
+The disk's sequential rate is that of reading the same files in order, 1 MiB at a time. The bare
+blocks are blocks of the Loader's size, announced and read by four threads in a random order, and
+neither checked, kept nor shuffled into batches: their rate is what the disk allows. Memory is the
+rise in the peak resident size of a fresh process, mapped files included. Mixing counts the
 different documents in a batch, for 10⁹ rows in documents of 128, with the default budget.
 """
 
 import math
 import multiprocessing
 import os
+import random
 import resource
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +52,21 @@ def _read_in_order(files: list[Path]) -> None:
                 pass
 
 
+def _read_blocks(files: list[Path], size: int) -> None:
+    def read(blocks: list[tuple[int, int]]) -> None:
+        buffer = bytearray(size)
+        for file, at in blocks:
+            os.posix_fadvise(file, at, size, os.POSIX_FADV_WILLNEED)
+        for file, at in blocks:
+            os.preadv(file, [buffer], at)
+
+    with ExitStack() as stack, ThreadPoolExecutor(4) as pool:
+        opened = [stack.enter_context(path.open("rb", buffering=0)).fileno() for path in files]
+        blocks = [(file, at) for file in opened for at in range(0, os.fstat(file).st_size, size)]
+        random.Random(0).shuffle(blocks)
+        drain(pool.map(read, (blocks[first : first + 64] for first in range(0, len(blocks), 64))))
+
+
 def _peak_resident() -> int:
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
@@ -59,7 +78,12 @@ def _measure(path: Path, budget: int, target: float, rounds: int) -> list[Figure
     files, rows = column.files[:shards], shards * ROWS // SHARDS
     size = rows * column.row_bytes
     loader = hl.Loader(path, "x", BATCH, subset=range(rows), memory_budget=budget)
-    contenders = {"disk": lambda: _read_in_order(files), "loader": lambda: drain(loader)}
+    block = loader.state_dict()["block_rows"] * column.row_bytes
+    contenders = {
+        "disk": lambda: _read_in_order(files),
+        "blocks": lambda: _read_blocks(files, block),
+        "loader": lambda: drain(loader),
+    }
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     resident = psutil.Process().memory_info().rss
     blocks = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
@@ -71,13 +95,14 @@ def _measure(path: Path, budget: int, target: float, rounds: int) -> list[Figure
             rates[name].append(size / 1e6 / (time.perf_counter() - started))
     used = _peak_resident() - resident
     from_disk = (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks) * 512
-    disk, ours = (statistics.median(rates[name]) for name in contenders)
+    disk, bare, ours = (statistics.median(rates[name]) for name in contenders)
     case = f"Budget of {budget / 1e9:.1f} GB"
-    cold = from_disk / (2 * rounds * size)
+    cold = from_disk / (len(contenders) * rounds * size)
     return [
         Figure(f"{case}: sequential read", disk, "MB/s"),
         Figure(f"{case}: Loader, {loader.order} order", ours, "MB/s"),
         Figure(f"{case}: Loader over sequential read", ours / disk, at_least=target),
+        Figure(f"{case}: bare blocks over sequential read", bare / disk),
         Figure(f"{case}: memory used", used / 1e6, "MB", at_most=budget / 1e6),
         Figure(f"{case}: share of the bytes that came from the disk", cold, at_least=0.99),
     ]

@@ -267,7 +267,8 @@ def main():
             upstream = options.upstream or stack.enter_context(server())
             proxy = stack.enter_context(Proxy(upstream, options.host))
             proxy.delay, proxy.rates = options.delay, dict.fromkeys(FAULTS, options.fault_rate)
-            print(proxy.url, proxy.new_bucket(), flush=True)
+            # Another server checks signatures, so its user creates the bucket.
+            print(proxy.url, "s3://bucket" if options.upstream else proxy.new_bucket(), flush=True)
         sys.stdin.read()
 
 

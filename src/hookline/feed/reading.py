@@ -19,7 +19,6 @@ from hookline.feed.table import Table
 from hookline.feed.threads import BATCHES_AHEAD, batch_threads, map_ahead, thread_pool
 from hookline.store.ranges import REQUESTS_AT_ONCE
 
-_DISK_THREADS = 4  # each announces a task's blocks at once, so a few keep the disk's queue full
 _TASK_BYTES = 4 << 20
 _TASK_ROWS = 16_384
 
@@ -98,7 +97,8 @@ def _delivered(
 
 
 def _readers(table: Table) -> AbstractContextManager[ThreadPoolExecutor]:
-    return thread_pool(REQUESTS_AT_ONCE if table.is_remote else _DISK_THREADS)
+    # A thread announces all of a task's blocks to a disk at once, so a few keep its queue full.
+    return thread_pool(REQUESTS_AT_ONCE if table.is_remote else max(2, batch_threads()))
 
 
 def _task_rows(table: Table) -> int:
