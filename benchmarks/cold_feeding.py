@@ -5,9 +5,10 @@ four times the memory budget: 8.7 GB for the default budget, and 3.2 GB of it fo
 forces the smallest blocks. The shards are dropped from the page cache before each of three passes.
 The disk's sequential rate is that of reading the same files in order, 1 MiB at a time. The bare
 blocks are blocks of the Loader's size, announced and read by four threads in a random order, and
-neither checked, kept nor shuffled into batches: their rate is what the disk allows. Memory is the
-rise in the peak resident size of a fresh process, mapped files included. Mixing counts the
-different documents in a batch, for 10⁹ rows in documents of 128, with the default budget.
+neither checked, kept nor shuffled into batches. On a virtual disk the sequential rate can differ
+threefold between runs, and the ratios with it. Memory is the rise in the peak resident size of a
+fresh process, mapped files included. Mixing counts the different documents in a batch, for 10⁹ rows
+in documents of 128, with the default budget.
 """
 
 import math

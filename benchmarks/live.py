@@ -112,7 +112,7 @@ def sparsify(texts: list[str], fresh: Fresh, cut: bool) -> Callable[[], object]:
     config = TrainConfig(
         SaeConfig(num_latents=LATENTS, k=K),
         batch_size=BATCH // CONTEXT,
-        layers=[2],
+        hookpoints=["h.2"],
         log_to_wandb=False,
         save_dir=str(fresh()),
     )

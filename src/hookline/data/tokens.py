@@ -12,7 +12,7 @@ from hookline.errors import InputError
 
 _PIECE = 16_384  # Characters.
 _OVERLAP = 32
-_LARGEST_GROUP = 1 << 20
+_LARGEST_GROUP = 1 << 18  # The tokenizer holds far more than the ids of a group while it works.
 # Places to end a piece where no token is likely to be split, best first. Each pattern matches up
 # to the last such place.
 _CUTS = [
