@@ -3,15 +3,16 @@
 A TopK SAE of 12,288 latents, k 32, in batches of 4,096, for one pass over Python's prose through
 distilgpt2 to `transformer.h.2`, in float32 and contexts of 128.
 
-Quality compares a stream with a store of the same 460,000 tokens, which is shuffled exactly. Both
-SAEs are evaluated on the stream's held-out documents. The buffer holds a seventh of the tokens.
+Quality compares a stream with a store of the same 460,000 tokens, which is shuffled exactly. All
+SAEs are evaluated on the stream's held-out documents. The first buffer size is the default. The
+documents are long, so the second holds only a few dozen of them.
 
 Time is that of 65,536 tokens, in two buffers, from strings in memory to a saved SAE, with the model
 loaded beforehand. The model's passes alone get ready-made batches and Hookline's faster routes, and
 keep nothing. The steps alone are `train_sae` on a tensor of as many rows. SAELens runs its
 `LanguageModelSAETrainingRunner` with sparse activations, and sparsify its `Trainer` with Signum,
-each the faster of its modes. Neither stops the model after the site, so each is also timed on a
-model whose later blocks and head have been cut off by hand.
+each the faster of its modes. sparsify does not stop the model after the site, so it is also timed
+on a model whose later blocks have been cut off by hand.
 
 Memory is the peak of a fresh process that trains 2,048 latents on the first block of pythia-70m,
 from a file of JSON Lines.
@@ -45,38 +46,32 @@ Fresh = Callable[[], Path]
 
 
 def quality(model: LoadedModel) -> list[Figure]:
-    stream = hl.stream(model, sites=SITE, tokens=QUALITY_TOKENS, buffer=BUFFER, held_out=25_000)
-    held_out, store = stream.held_out(), hl.open_store(harness.activations())
+    options: dict[str, Any] = {"sites": SITE, "tokens": QUALITY_TOKENS, "held_out": 25_000}
+    streams = [hl.stream(model, buffer=buffer, **options) for buffer in (None, BUFFER)]
+    held_out, store = streams[0].held_out(), hl.open_store(harness.activations())
     sequences, positions = (store[name][:].numpy() for name in ("sequence", "position"))
     in_reading_order = np.lexsort((positions, sequences))
     is_free = ~np.isin(sequences[in_reading_order], held_out["sequence"][:].numpy())
     same = np.sort(in_reading_order[is_free][:QUALITY_TOKENS])
-    assert len(same) == len(stream)
-    saes = (
-        hl.train_sae(store, subset=same, holdout=0, rows=len(same), **TRAINING),
-        hl.train_sae(stream, **TRAINING),
-    )
-    stored, live = (hl.evaluate(sae, held_out, loss_tokens=0).fvu for sae in saes)
-    return [
-        Figure("Held-out FVU, from a store", stored),
-        Figure("Held-out FVU, live", live),
-        Figure("Live over stored", live / stored, at_most=1.03),
-    ]
+    assert len(same) == QUALITY_TOKENS
+
+    def fvu(data: Any, **options: Any) -> float:
+        sae = hl.train_sae(data, rows=QUALITY_TOKENS, **TRAINING, **options)
+        return hl.evaluate(sae, held_out, loss_tokens=0).fvu
+
+    figures = [Figure("Held-out FVU, from a store", stored := fvu(store, subset=same, holdout=0))]
+    for stream in streams:
+        name = f"Live over that, with a buffer of {stream.buffer:,} rows"
+        figures.append(Figure(name, fvu(stream) / stored, at_most=1.03))
+    return figures
 
 
-def _cut_after_the_site(causal_model: Any) -> None:
-    causal_model.transformer.h = causal_model.transformer.h[:3]
-    causal_model.lm_head = torch.nn.Identity()
-
-
-def saelens(texts: list[str], fresh: Fresh, cut: bool) -> Callable[[], object]:
+def saelens(texts: list[str], fresh: Fresh) -> Callable[[], object]:
     import datasets
     import sae_lens
     from sae_lens.load_model import load_model
 
     model = load_model("AutoModelForCausalLM", MODEL, device="cpu")
-    if cut:
-        _cut_after_the_site(model.model)
     config = sae_lens.LanguageModelSAERunnerConfig(
         sae=sae_lens.TopKTrainingSAEConfig(768, LATENTS, k=K, use_sparse_activations=True),
         model_name=MODEL,
@@ -108,7 +103,7 @@ def sparsify(texts: list[str], fresh: Fresh, cut: bool) -> Callable[[], object]:
 
     model = hl.load_model(MODEL, device="cpu")
     if cut:
-        _cut_after_the_site(model.module)
+        model.module.transformer.h = model.module.transformer.h[:3]
     config = TrainConfig(
         SaeConfig(num_latents=LATENTS, k=K),
         batch_size=BATCH // CONTEXT,
@@ -153,13 +148,14 @@ def speed(model: LoadedModel, texts: list[str], fresh: Fresh) -> list[Figure]:
     ratios = [
         Figure("Live over the passes and the steps", ours / (passing + stepping), at_most=1.1)
     ]
-    for cut in (False, True):
-        for name, peer in {"SAELens": saelens, "sparsify": sparsify}.items():
-            name += ", on the cut model" * cut
-            with redirect_stdout(sys.stderr):
-                seconds |= median_seconds({name: peer(texts, fresh, cut)}, rounds=1, warm_up=0)
-            target = None if cut else 2
-            ratios.append(Figure(f"Faster than {name}", seconds[name] / ours, "x", at_least=target))
+    for name, peer, target in [
+        ("SAELens", saelens, 2),
+        ("sparsify", partial(sparsify, cut=False), 2),
+        ("sparsify on the cut model", partial(sparsify, cut=True), None),
+    ]:
+        with redirect_stdout(sys.stderr):
+            seconds |= median_seconds({name: peer(texts, fresh)}, rounds=1, warm_up=0)
+        ratios.append(Figure(f"Faster than {name}", seconds[name] / ours, "x", at_least=target))
     return [*(Figure(name, taken, "s") for name, taken in seconds.items()), *ratios]
 
 
