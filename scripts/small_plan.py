@@ -14,7 +14,7 @@ from tests import tiny
 
 # As in two_hosts.sh.
 TOKENS, TRAINED_FROM_THE_STORE, LATENTS, K = 400_000, 370_000, 512, 8
-WIDTH, HOSTS, RANKS, HELD_OUT = 256, 2, 4, 0.05
+WIDTH, HOSTS, RANKS = 256, 2, 4
 
 
 def prepare(folder: str) -> None:
@@ -82,7 +82,7 @@ def check(bucket: str, work: str) -> None:
         # The difference leaves out what any run reads: a sample to start from, and held-out rows.
         "Downloaded by a host in a pass of training": (
             downloaded["twice"] - downloaded["train"],
-            (1 - HELD_OUT) * TOKENS * 2 * WIDTH / HOSTS,
+            TOKENS * 2 * WIDTH / HOSTS,
         ),
         "Sent to the other host, live": (sent["live"], TOKENS * per_row),
         "Sent to the other host, from a store": (sent["train"], TRAINED_FROM_THE_STORE * per_row),

@@ -16,7 +16,7 @@ export OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 HOOKLINE_TIMEOUT=120 HOOKLINE_LEASE_SE
 export PYTHONPATH=$PWD
 
 clean_up() {
-    disown -a
+    exec 2>/dev/null # The shell would report each process that it kills.
     for space in "${hosts[@]}" "$server"; do
         ip netns pids "$space" | xargs -r kill -9 || true
         ip netns delete "$space" || true
@@ -102,7 +102,7 @@ on_both "${live[@]}" --out "$bucket/killed" 2>&1 | grep "Resuming .*sae"
 
 echo "== Through a store"
 measured collect collect "${text[@]}" --out "$bucket/store"
-train=(train "$bucket/store" "${coder[@]}" --tuning order=blocked --tuning memory_budget=1e9)
+train=(train "$bucket/store" "${coder[@]}" --tuning order=blocked --tuning memory_budget=1e8)
 measured train "${train[@]}" --rows 370000 --out "$bucket/sae"
 measured twice "${train[@]}" --rows 740000 --out "$bucket/two-passes"
 on_both report "$bucket/sae" "$bucket/store" --out "$bucket/report.html"
