@@ -42,7 +42,7 @@ def _free_ports(count: int) -> list[int]:
 
 @contextmanager
 def seaweedfs(folder: Path) -> Iterator[int]:
-    """Yield the port of an S3 server that keeps its data in `folder`, with the tests' dummy keys."""
+    """Yield the port of an S3 server with its data in `folder`, and the tests' dummy keys."""
     if not (weed := shutil.which("weed")):
         sys.exit("This benchmark needs SeaweedFS's `weed` on the PATH. conda-forge has it.")
     parts = ("s3", "master", "volume", "filer")
