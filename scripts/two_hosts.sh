@@ -16,7 +16,6 @@ export OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 HOOKLINE_TIMEOUT=120 HOOKLINE_LEASE_SE
 export PYTHONPATH=$PWD
 
 clean_up() {
-    exec 2>/dev/null # The shell would report each process that it kills.
     for space in "${hosts[@]}" "$server"; do
         ip netns pids "$space" | xargs -r kill -9 || true
         ip netns delete "$space" || true
