@@ -143,9 +143,8 @@ def run(
             raise InputError("buffer and held_out are for a live run. Give live=True (--live).")
         if device is None and not isinstance(model, str | os.PathLike):
             device = str(models.as_loaded(model, tokenizer=tokenizer).device)
-        optional_whole_number("batch_size", batch_size)
-        optional_whole_number("checkpoint_every", checkpoint_every)
-        _check_training(architecture, latents, k, rows, seed, kernels, device)
+        counts = {"rows": rows, "batch_size": batch_size, "checkpoint_every": checkpoint_every}
+        _check_training(architecture, latents, k, counts, seed, kernels, device)
         if overwrite:
             check_replaceable(root, "a run", _run_files)
         loaded = models.as_loaded(
@@ -240,14 +239,14 @@ def _check_training(
     architecture: str,
     latents: int | None,
     k: int | None,
-    rows: int | None,
+    counts: Mapping[str, int | None],
     seed: int,
     kernels: str,
     device: str | None,
 ) -> None:
     """Refuse now what training would refuse only after the long wait for collection."""
     architecture_named(architecture)
-    for name, count in {"latents": latents, "k": k, "rows": rows}.items():
+    for name, count in {"latents": latents, "k": k, **counts}.items():
         optional_whole_number(name, count)
     whole_number("seed", seed, least=0)
     if latents and k:

@@ -27,7 +27,7 @@ from hookline.store.aligned import joined
 from hookline.store.reader import content_digest, verify_before_use
 from hookline.store.rows import in_both
 from hookline.store.trees import digest
-from hookline.training.rows import Batches, Pair, Position, Site, count_steps
+from hookline.training.rows import Batches, Pair, Position, Site, count_steps, in_drawn_order
 from hookline.training.settings import Recipe
 from hookline.training.stream_rows import StreamRows, column_of
 
@@ -170,8 +170,7 @@ class LoaderRows:
             columns = Table(self._data, [site.name for site in sites], None, dtype, None).columns
             rows = [columns[site.name].gather(self._rows.take(own)) for site in sites]
         if len(shares) > 1:
-            unsorted, lengths = torch.from_numpy(places.argsort().argsort()), list(map(len, shares))
-            rows = [comm.all_gather(part.cpu(), lengths)[unsorted] for part in rows]
+            rows = [in_drawn_order(part, list(map(len, shares)), places, comm) for part in rows]
         return Pair(*rows) if self.writes else Pair(*[joined(rows)] * 2)
 
     def _pair(self, batch: Mapping[str, Tensor], length: int) -> Pair:

@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from typing import Any, NamedTuple, Protocol, Self
 
+import numpy as np
 import pydantic
 import torch
 from torch import Tensor
@@ -55,9 +56,8 @@ class Position(pydantic.BaseModel, frozen=True, extra="forbid"):
     def schedule(self, recipe: Recipe) -> tuple[Recipe, int]:
         """The recipe whose schedule the step that leads here follows, and its number in that."""
         if self.ending and self.ending.anew:
-            return recipe.shortened(
-                self.ending.last - self.ending.seen
-            ), self.step - self.ending.seen
+            seen, last, _ = self.ending
+            return recipe.shortened(last - seen), self.step - seen
         return recipe, self.step
 
     @property
@@ -86,6 +86,13 @@ def count_steps(rows: int, available: int, batch_size: int) -> int:
     """Every epoch ends with a short batch, and so may the run."""
     epochs, rest = divmod(rows, available)
     return epochs * -(-available // batch_size) + -(-rest // batch_size)
+
+
+def in_drawn_order(
+    own: Tensor, lengths: list[int], drawn: np.ndarray, comm: Communicator
+) -> Tensor:
+    """The rows at the places `drawn`, of which each rank holds a rising stretch. Collective."""
+    return comm.all_gather(own.cpu(), lengths)[torch.from_numpy(drawn.argsort().argsort())]
 
 
 class Pair(NamedTuple):

@@ -21,7 +21,16 @@ from hookline.feed.links import link_to
 from hookline.feed.permutation import Indices, Permutation, derive_key
 from hookline.parallel import Communicator
 from hookline.store.aligned import joined
-from hookline.training.rows import Batches, Ending, InStream, Pair, Position, Site, count_steps
+from hookline.training.rows import (
+    Batches,
+    Ending,
+    InStream,
+    Pair,
+    Position,
+    Site,
+    count_steps,
+    in_drawn_order,
+)
 from hookline.training.settings import Recipe
 
 # If the data ends a little early, the learning rate falls to zero over this share of the run.
@@ -138,10 +147,9 @@ class StreamRows:
             size = int(buffers[0].starts[-1])
             chosen = Permutation(size, derive_key(seed, "sample"))(np.arange(min(count, size)))
             own, lengths = _own(buffers[0], np.sort(chosen), comm)
-            unsorted = torch.from_numpy(chosen.argsort().argsort())
             parts = [
                 [
-                    comm.all_gather(rows.cpu(), lengths)[unsorted]
+                    in_drawn_order(rows, lengths, chosen, comm)
                     for rows in self._pick(buffers, side, own)
                 ]
                 for side in sides
